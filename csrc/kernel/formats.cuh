@@ -9,6 +9,8 @@ namespace mk::matmul {
 constexpr int kBlock = 32;  // warps take turns along the depth in blocks of this many values
 constexpr int kBlocksPerWarp = kMaxChunk / kBlock / kConsumerWarps;
 constexpr int kBlockStride = kConsumerWarps * kBlock;
+// Every warp has this many in every chunk, so they need no branch.
+constexpr int kFewestBlocks = kMinChunk / kBlockStride;
 
 // Where a box of `weights` starts, given a row and a line within it.
 MK_DEVICE int3 box_at(const Matrix& weights, int value_bytes, int row, int line) {
@@ -53,7 +55,7 @@ struct Bf16 {
         operands[i] = ptx::load_matrices(own + i * kTileRows * kBlockStride * kValueBytes);
 #pragma unroll
       for (int i = 0; i < kBlocksPerWarp; ++i) {
-        if (i >= blocks) break;
+        if (i >= kFewestBlocks && i >= blocks) break;
         use(i, half, operands[i]);
       }
     }
@@ -104,7 +106,7 @@ struct Fp8 {
     uint4 packed[kBlocksPerWarp];
 #pragma unroll
     for (int i = 0; i < kBlocksPerWarp; ++i) {
-      if (i >= blocks) break;
+      if (i >= kFewestBlocks && i >= blocks) break;
 #pragma unroll
       for (int next = i; i % kAtOnce == 0 && next < i + kAtOnce; ++next)
         packed[next] = ptx::load_matrices(own + next * kTileRows * kBlockStride * kValueBytes);

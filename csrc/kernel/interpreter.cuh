@@ -8,6 +8,7 @@
 #include "kernel/ops/embed.cuh"
 #include "kernel/ops/gate_up.cuh"
 #include "kernel/ops/head.cuh"
+#include "kernel/ops/prefetch.cuh"
 #include "kernel/ops/qkv.cuh"
 
 namespace mk {
@@ -26,6 +27,9 @@ MK_DEVICE void run_planner(const Step& step, unsigned active) {
     switch (task.op) {
       case Op::kEmbed:
         embed::plan(planner);
+        break;
+      case Op::kPrefetch:
+        prefetch::plan(planner);
         break;
       case Op::kQkv:
         qkv::plan(planner);
@@ -70,6 +74,7 @@ MK_DEVICE void run_producer(const Step& step, const TensorMaps& maps) {
     loading.stamp(step, job.task);
     if (is_product(job.op)) matmul::stream(producer, job);
     if (job.op == Op::kAttention) attention::stream(producer, job);
+    if (kPrefetches && job.op == Op::kPrefetch) producer.upcoming_lines = job.lines;
     timeline::stamp(step, job.task, Event::kLoaded);
     timeline::stamp(step, job.task, Event::kRingFull, producer.ring_full_cycles);
   });

@@ -30,8 +30,7 @@ struct PageRun {
   const bf16* qk_norm;
 };
 
-// Merges slices of the attention partials.
-struct SliceRange {
+struct Range {
   int first, count;
 };
 
@@ -58,7 +57,8 @@ struct Job {
       PageRun pages;
       KvPlace kv;
     };
-    SliceRange slices;
+    Range slices;  // of the attention partials, to merge
+    Range lines;   // of the weights, to prefetch
   };
   unsigned words[32];  // one for each lane; the operation gives them their meaning
 };

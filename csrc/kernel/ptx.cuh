@@ -139,6 +139,10 @@ MK_DEVICE void copy_box(void* to, const CUtensorMap& map, int3 at, Barrier& land
       : "memory");
 }
 
+MK_DEVICE void prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 // Tensor cores.
 
 // Four 8 x 8 matrices. Lane i names row i % 8 of matrix i / 8.

@@ -1,9 +1,7 @@
 // What each role's warp carries from job to job, and the moves that an operation can make with it.
 #pragma once
 
-#include "kernel/boxes.cuh"
-#include "kernel/sync.cuh"
-#include "kernel/timeline.cuh"
+#include "kernel/producer.cuh"
 
 namespace mk {
 
@@ -42,37 +40,6 @@ struct Planner {
   // A task whose share of this step's work is empty still waits and signals.
   MK_DEVICE void emit_idle() {
     emit(true, 0, [](Job& job) { job.op = Op::kIdle; });
-  }
-};
-
-// Streams weights and KV into the ring. It waits for free slots, never for activations.
-struct Producer {
-  const Step& step;
-  const TensorMaps& maps;
-  Cursor<kSlots> next;
-  Budget<kSlots> in_flight;
-  uint64_t ring_full_cycles = 0;
-
-  // `copy` runs on one lane, and starts copies of `bytes` in all.
-  template <class Copy>
-  MK_DEVICE void fill_slot(int bytes, Copy copy) {
-    // Every hand-off between SMs queues behind the bytes in flight, so keep them few.
-    in_flight.spend(next.index, bytes, step.bytes_in_flight, shared().slot_full);
-    const bool timed = kTimeline && !ptx::test(shared().slot_free[next.index], next.parity ^ 1);
-    if (timed) ring_full_cycles -= timeline::now();
-    next.await_freed(shared().slot_free);
-    if (timed) ring_full_cycles += timeline::now();
-    if (ptx::elect_one()) {
-      Barrier& landed = shared().slot_full[next.index];
-      ptx::arrive_expecting(landed, bytes);
-      copy(next.index, landed);
-    }
-    next.advance();
-  }
-
-  MK_DEVICE void fill_slot(const CUtensorMap& map, int3 box, int bytes) {
-    fill_slot(bytes,
-              [&](int slot, Barrier& landed) { ptx::copy_box(ring_slot(slot), map, box, landed); });
   }
 };
 

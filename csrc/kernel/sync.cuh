@@ -67,6 +67,10 @@ struct Cursor {
   MK_DEVICE void advance() {
     if (++index == kLength) index = 0, parity ^= 1;
   }
+  MK_DEVICE Cursor back(int places) const {
+    return index < places ? Cursor{index - places + kLength, parity ^ 1}
+                          : Cursor{index - places, parity};
+  }
 };
 
 // Limits the total size of a queue's outstanding entries. Lane i remembers entry i's size.

@@ -100,5 +100,7 @@ class Footprints:
                 return [Access("activations", range(start, stop), layer)]
             case Op.HEAD:
                 return [Access("logits", tiles, 0)]
+            case Op.PREFETCH:
+                return []
         buffer = {Op.QKV: "qkv", Op.COMBINE: "attended"}[task.op]
         return [Access(buffer, tiles, layer)]

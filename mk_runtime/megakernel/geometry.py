@@ -108,6 +108,10 @@ class Geometry:
         each = self.qkv_rows // self.spec.kv_heads // TILE_ROWS
         return range(kv_head * each, (kv_head + 1) * each)
 
+    def prefetches(self, columns: int) -> bool:
+        """It pays for a narrow batch of a dense model, whose ring fills while attention runs."""
+        return self.experts is None and self.spec.block == "sequential" and columns <= 2
+
     @property
     def slices_per_kv_head(self) -> int:
         return self.query_rows // self.spec.kv_heads // SLICE_VALUES

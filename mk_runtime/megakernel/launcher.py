@@ -132,7 +132,6 @@ class Launcher:
             tasks_per_sm=self._tasks.shape[1],
             weights_base=self._weights.base,
             head=self._weights.matrix(Matrix(weights.head)),
-            bytes_in_flight=self.schedule.bytes_in_flight,
             bank_words=self._banks.shape[1],
             router_sums_at=self._counter_words,
             full_pool_rows=pools.full.shape[:-1].numel(),

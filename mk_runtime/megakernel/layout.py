@@ -47,7 +47,7 @@ _STRUCTS = {
         Matrix qkv; Matrix attention_out; Matrix gate_up; Matrix down;
         int rotary; int sliding; int key_row; int value_row""",
     "Step": """
-        const Task* tasks; int tasks_per_sm; int rows; int columns; int bytes_in_flight;
+        const Task* tasks; int tasks_per_sm; int rows; int columns;
         int bank_words; int router_sums_at; unsigned* bank; unsigned* next_bank;
         const Layer* layers; const bf16* embedding; const bf16* weights_base; Matrix head;
         const float* rope_frequencies;
@@ -124,6 +124,7 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "LogitScale": float(spec.logit_scale),
         "ScoreScale": math.log2(math.e) / math.sqrt(spec.head_size),
         "Columns": columns,
+        "Prefetches": geometry.prefetches(columns),
         "MaxPositions": min(geometry.positions, columns),
         "MaxColumns": MAX_COLUMNS,
         "MaxUsedExperts": min(geometry.expert_count, columns * geometry.top_k),
@@ -134,6 +135,7 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "TileRows": TILE_ROWS,
         "LineValues": LINE_BYTES // 2,
         "MaxChunk": MAX_CHUNK,
+        "MinChunk": min(rows.chunk for rows in geometry.row_formats),
         "WeightMaps": len(geometry.row_formats),
         "MaxTiles": MAX_TILES,
         "SliceValues": SLICE_VALUES,

@@ -62,6 +62,9 @@ class ReferenceInterpreter:
         self._residual[self._live, rows] = self._weights.embedding[tokens, rows].float()
         self._publish_input(task, 0)
 
+    def prefetch(self, task: Task) -> None:
+        """It only warms a cache."""
+
     def qkv(self, task: Task) -> None:
         spec, state, rows = self._spec, self._state, _rows(task)
         group = spec.query_heads // spec.kv_heads

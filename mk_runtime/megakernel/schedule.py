@@ -9,8 +9,6 @@ from mk_runtime.megakernel.tasks import Op, Schedule, Task, Wait
 from mk_runtime.models.spec import ExpertMlp
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
-BYTES_IN_FLIGHT = 60 * 1024
-"""For each SM, so three full slots. Fewer starve the stream, and more delay every hand-off."""
 
 
 def build_schedule(geometry: Geometry, columns: int) -> Schedule:
@@ -22,11 +20,13 @@ def build_schedule(geometry: Geometry, columns: int) -> Schedule:
         builder.parallel_block if geometry.spec.block == "parallel" else builder.sequential_block
     )
     for layer in range(len(geometry.spec.layers)):
+        if geometry.prefetches(columns):
+            builder.on_owners(Task(Op.PREFETCH, layer))
         residual = block(layer, residual)
     vocab_tiles = range(geometry.spec.vocab_size // TILE_ROWS)
     builder.spread(Task(Op.HEAD, input=residual), vocab_tiles, range(geometry.sms))
     placed, counters = tuple(builder.placed), tuple(builder.names)
-    return Schedule(columns, geometry.sms, placed, counters, BYTES_IN_FLIGHT)
+    return Schedule(columns, geometry.sms, placed, counters)
 
 
 def _even_shares(items: range, sms: Sequence[int]) -> Iterator[tuple[int, range]]:

@@ -14,13 +14,14 @@ class Op(IntEnum):
     IDLE = 1
     """Made on the device, for a task whose share of this step's work is empty."""
     EMBED = 2
-    ATTENTION = 3
-    COMBINE = 4
-    QKV = 5
-    ATTENTION_OUT = 6
-    GATE_UP = 7
-    DOWN = 8
-    HEAD = 9
+    PREFETCH = 3
+    ATTENTION = 4
+    COMBINE = 5
+    QKV = 6
+    ATTENTION_OUT = 7
+    GATE_UP = 8
+    DOWN = 9
+    HEAD = 10
 
 
 class Wait(NamedTuple):
@@ -64,7 +65,6 @@ class Schedule:
     """Each task with its SM. An SM runs its tasks in this order."""
     counters: tuple[str, ...]
     """Names, in the order of the forward pass."""
-    bytes_in_flight: int
 
     def by_sm(self) -> list[list[Task]]:
         lists: list[list[Task]] = [[] for _ in range(self.sms)]

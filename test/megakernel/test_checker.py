@@ -25,14 +25,15 @@ def test_schedules_are_sound(config, sms, columns):
     geometry = Geometry(spec_from_config(config), sms)
     schedule = build_schedule(geometry, columns)
     check_schedule(schedule, geometry)
-    assert {task.op for _, task in schedule.placed} == set(Op) - {Op.END, Op.IDLE}
+    assert {task.op for _, task in schedule.placed} == set(Op) - {Op.END, Op.IDLE, Op.PREFETCH}
 
 
 @pytest.mark.parametrize("sms", [H100_SXM, H100_PCIE])
 @pytest.mark.parametrize("model", OTHERS)
-def test_the_other_families_schedules_are_sound(model, sms):
+@pytest.mark.parametrize("columns", [1, 8])
+def test_the_other_families_schedules_are_sound(model, sms, columns):
     geometry = Geometry(spec_from_config(OTHERS[model]), sms)
-    check_schedule(build_schedule(geometry, 8), geometry)
+    check_schedule(build_schedule(geometry, columns), geometry)
 
 
 def test_a_sequential_mlp_that_starts_before_attention_ends_is_caught():

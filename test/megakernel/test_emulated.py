@@ -4,10 +4,11 @@ import pytest
 
 from support.emulator import emulated_gpu
 from support.kernel_bench import Bench
-from support.kernel_rig import SMALL, SMALL_SEQUENTIAL
+from support.kernel_rig import OTHERS, SMALL, SMALL_SEQUENTIAL
 
 # Drafts cross the edge of a page (64), and that of the window (150) does too.
 LENGTHS = [700, 0, 60, 209, 5000, 149, 63, 1, 17]
+SMALL_DENSE = OTHERS["smollm2"] | {"vocab_size": 1000, "num_hidden_layers": 2}
 
 
 def emulated_bench(config, sms, **options):
@@ -15,9 +16,9 @@ def emulated_bench(config, sms, **options):
         yield Bench(config, LENGTHS, 16, "cpu", **options)
 
 
-@pytest.fixture(scope="module")
-def plain():
-    yield from emulated_bench(SMALL, sms=13, max_columns=1)
+@pytest.fixture(scope="module", params=[SMALL, SMALL_DENSE], ids=["experts", "dense"])
+def plain(request):
+    yield from emulated_bench(request.param, sms=13, max_columns=1)
 
 
 @pytest.fixture(scope="module", params=[SMALL, SMALL_SEQUENTIAL], ids=["parallel", "sequential"])

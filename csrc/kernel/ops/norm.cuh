@@ -18,7 +18,7 @@ MK_DEVICE Publication prepare(const Task& task, const bf16* weights, const bf16*
                               int layer) {
   const bool owned = 2 * lane_id() < task.tiles * kTileRows;
   const unsigned word = owned ? load_pair(weights + task.first * kTileRows + 2 * lane_id()) : 0;
-  if (router) router::fetch(task, router);
+  if (kExperts > 1 && router) router::fetch(task, router);
   return {word, router ? layer : kNoLayer};
 }
 
@@ -41,7 +41,8 @@ MK_DEVICE void publish(const Step& step, const Job& job, int column, float2 resi
   const float squares = warp_sum(residual.x * residual.x + residual.y * residual.y);
   if (lane_id() == 0)
     __stcg(step.squares + column * kSquaresStride + first_row / kOwnedRows, squares);
-  if (job.router_layer != kNoLayer) router::add_rows(step, job.router_layer, column, normed);
+  if (kExperts > 1 && job.router_layer != kNoLayer)
+    router::add_rows(step, job.router_layer, column, normed);
 }
 
 MK_DEVICE void add_and_publish(const Step& step, const Job& job, int column, float2 update,

@@ -39,11 +39,11 @@ inline void update(Barrier& barrier, int arrivals, int bytes) {
 inline void init(Barrier& barrier, uint8_t arrivals) { barrier = {arrivals, arrivals, 0, 0}; }
 inline void arrive(Barrier& barrier) { update(barrier, 1, 0); }
 inline void arrive_expecting(Barrier& barrier, int bytes) { update(barrier, 1, bytes); }
-inline bool test(Barrier& barrier, int parity) { return barrier.parity != parity; }
-inline bool try_wait(Barrier& barrier, int parity) {
-  if (!test(barrier, parity)) emulator::let_other_warps_run();
-  return test(barrier, parity);
+inline bool test(Barrier& barrier, int parity) {
+  if (barrier.parity == parity) emulator::let_other_warps_run();
+  return barrier.parity != parity;
 }
+inline bool try_wait(Barrier& barrier, int parity) { return test(barrier, parity); }
 inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
 
 template <int kThreads>
@@ -78,6 +78,11 @@ inline void copy_box(void* to, const CUtensorMap& map, int3 at, Barrier& landed)
     }
     update(landed, 0, -128 * lines);
   });
+}
+
+inline void prefetch(const void* from, int bytes) {
+  emulator::trapped |= (uintptr_t(from) | bytes) % 16;
+  for (int at = 0; at < bytes; at += 16) static_cast<const volatile char*>(from)[at];
 }
 
 struct Row {
