@@ -21,8 +21,8 @@ from mk_runtime.forward.sampling import sample
 class EagerDecoder:
     """Each `poll` runs one whole step, so nothing is ever in flight between calls."""
 
-    def __init__(self, forward: Forward, max_rows: int = 32, max_positions: int = 1) -> None:
-        self.max_rows = max_rows
+    def __init__(self, forward: Forward, max_columns: int = 32, max_positions: int = 1) -> None:
+        self.max_columns = max_columns
         self._max_positions = max_positions
         self._forward = forward
         self._pools_in_use = {layer.sliding for layer in forward.spec.layers}
@@ -31,8 +31,8 @@ class EagerDecoder:
         self._draft_limits: dict[int, int] = {}
 
     def resume(self, rows: Sequence[Row]) -> None:
-        if len(rows) > self.max_rows:
-            raise ValueError(f"A batch holds at most {self.max_rows} rows, not {len(rows)}.")
+        if len(rows) > self.max_columns:
+            raise ValueError(f"A batch holds at most {self.max_columns} rows, not {len(rows)}.")
         if self._max_positions > 1 and not all(row.history for row in rows):
             raise ValueError("A decoder that drafts needs each row's history.")
         self._running = {index: _copy(row) for index, row in enumerate(rows) if row.remaining > 0}
@@ -94,7 +94,7 @@ class EagerDecoder:
         positions = min(
             1 if row.masked else 1 + self._draft_limits.get(index, 0),
             self._max_positions,
-            self.max_rows // len(self._running),
+            self.max_columns // len(self._running),
             row.remaining,
             *(len(row.pages[pool]) * PAGE_TOKENS - row.position for pool in self._pools_in_use),
         )

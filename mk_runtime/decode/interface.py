@@ -111,7 +111,8 @@ class Decoder(Protocol):
     """
 
     @property
-    def max_rows(self) -> int: ...
+    def max_columns(self) -> int:
+        """The most positions in a step, over all rows and their drafts."""
 
     def resume(self, rows: Sequence[Row]) -> None:
         """Start on a new batch. Copies the tables, counts and history. Only while parked."""

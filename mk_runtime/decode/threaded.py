@@ -27,7 +27,7 @@ class DeviceDecoder:
         self._shut_down = weakref.finalize(self, _shut_down, self._thread, device)
 
     @property
-    def max_rows(self) -> int:
+    def max_columns(self) -> int:
         return self._device.limits.columns
 
     def resume(self, rows: Sequence[Row]) -> None:

@@ -78,7 +78,7 @@ def time_steps(decoder: Decoder, vocab_size: int) -> dict[int, float]:
         decoder.park()
         return elapsed / TIMED_STEPS
 
-    widths = sorted({min(2**power, decoder.max_rows) for power in range(6)})
+    widths = sorted({min(2**power, decoder.max_columns) for power in range(6)})
     return {columns: min(seconds(columns), seconds(columns)) for columns in widths}
 
 

@@ -114,7 +114,7 @@ def check_random_schedule(decoder, next_token, random, vocabulary, pool_pages):
     while waiting or batch:
         assert time.monotonic() < deadline, "the batch is stuck"
         batch += [
-            waiting.pop() for _ in waiting[: random.randint(0, decoder.max_rows - len(batch))]
+            waiting.pop() for _ in waiting[: random.randint(0, decoder.max_columns - len(batch))]
         ]
         random.shuffle(batch)
         decoder.resume([sequence.row() for sequence in batch])

@@ -145,7 +145,7 @@ def test_random_schedules_lose_and_repeat_no_token(seed, width):
     table[:, :100] += 30  # Keeps the tokens among those that the schedule may stop on.
     best = table.argmax(1).tolist()
     decoder = ThreadedDecoder(ToyForward(table, max_columns=width, max_positions=[1, 8][seed % 2]))
-    assert decoder.max_rows == width
+    assert decoder.max_columns == width
     check_random_schedule(decoder, lambda *at: table_row(best, *at), Random(seed), 100, POOL_PAGES)
 
 

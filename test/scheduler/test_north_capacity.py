@@ -45,17 +45,13 @@ def pools(free=TOTAL - WEIGHTS - CUDA_CONTEXT, **flags):
 class Server:
     """Stands in for prefiller and decoder, and always draws token 1."""
 
-    max_rows = 32
-
     def __init__(self):
         self.now = 0.0
         self.outputs = defaultdict(list)
         self.batch_sizes = []
         self.cache = PagedCache(pools(), NORTH.window)
         pacer = Pacer(PrefillCost(NORTH), 8192, lambda: self.now)
-        self.scheduler = Scheduler(
-            self.cache, self, self, pacer, 500_000, self.send, None, self.max_rows
-        )
+        self.scheduler = Scheduler(self.cache, self, self, pacer, 500_000, self.send, None, 32)
 
     def run(self, pieces):
         self.now += 0.001

@@ -148,8 +148,8 @@ class ToyForward:
 class RunAheadDecoder(EagerDecoder):
     """Like the threaded decoder, it goes on between calls, and its tokens arrive late."""
 
-    def __init__(self, forward, max_rows, positions, seed):
-        super().__init__(forward, max_rows, positions)
+    def __init__(self, forward, max_columns, positions, seed):
+        super().__init__(forward, max_columns, positions)
         self._random = random.Random(seed)
         self._unread = []
 
@@ -182,7 +182,7 @@ class WatchedDecoder:
     """Holds the scheduler to the decoder's contract, and charges time for each poll."""
 
     def __init__(self, decoder, on_poll):
-        self.max_rows = decoder.max_rows
+        self.max_columns = decoder.max_columns
         self.parked = True
         self.batch_sizes = []
         self._decoder = decoder
