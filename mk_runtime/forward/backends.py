@@ -11,7 +11,7 @@ from torch import Tensor
 from mk_runtime.errors import StartupError
 from mk_runtime.forward import plain_ops
 from mk_runtime.forward.batch import Chunk
-from mk_runtime.forward.flash_attention import HEAD_SIZES, SCRATCH_BYTES, FlashAttention
+from mk_runtime.forward.flash_attention import HEAD_SIZES, FlashAttention, scratch_bytes
 from mk_runtime.forward.plain_attention import PlainAttention
 from mk_runtime.jit import find_nvcc
 from mk_runtime.models.spec import ExpertMlp, ModelSpec
@@ -81,7 +81,7 @@ def choose_attention(
 
 def attention_scratch_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> int:
     if _flashinfer_fits(spec, dtype, device):
-        return len({layer.sliding for layer in spec.layers}) * SCRATCH_BYTES
+        return sum(scratch_bytes(spec, pool) for pool in {layer.sliding for layer in spec.layers})
     return PlainAttention.scratch_bytes(spec)
 
 

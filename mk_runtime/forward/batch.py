@@ -10,6 +10,9 @@ from torch import Tensor
 
 from mk_runtime.cache.pools import PAGE_TOKENS, PageTables
 
+FEW_TOKENS = 2 * PAGE_TOKENS
+"""A batch up to this size takes longer to launch than to run, so it skips optional kernels."""
+
 
 @dataclass(frozen=True)
 class Chunk:

@@ -13,14 +13,24 @@ from mk_runtime.forward.batch import Chunk, first_visible, pages_before
 from mk_runtime.models.spec import ModelSpec
 
 HEAD_SIZES = (64, 128, 256)
-_WARM_UP_PAGES = 32
 _TILE_QUERIES = 128
 _FA2_COST = 2.0
 """The time that fa2 takes for a query and a key, when fa3 takes 1 and both fill the GPU."""
 # fa2 splits keys only until it has two tiles an SM. Their float32 results take 35 MB at the most.
 _WORKSPACE_BYTES = 64 << 20
-SCRATCH_BYTES = _WORKSPACE_BYTES + (20 << 20)
-"""For one pool. Each of its two FlashInfer wrappers keeps 8 MiB of plans."""
+_PLAN_BYTES = 30 << 20  # Each of a pool's three FlashInfer wrappers keeps 8 MiB.
+_GATHER_BYTES = ByPool(full=288 << 20, sliding=32 << 20)
+_FEWEST_GATHERED_PAGES = 32
+"""A shorter sequence's pass is nearly bound by its launches, and the copy would add one."""
+
+
+def scratch_bytes(spec: ModelSpec, sliding: bool) -> int:
+    return _WORKSPACE_BYTES + _PLAN_BYTES + _gather_bytes(spec, sliding)
+
+
+def _gather_bytes(spec: ModelSpec, sliding: bool) -> int:
+    """Gathering has been measured only for heads of 128."""
+    return _GATHER_BYTES[sliding] if spec.head_size == 128 else 0
 
 
 class FlashAttention:
@@ -29,7 +39,10 @@ class FlashAttention:
     def __init__(
         self, spec: ModelSpec, sliding: bool, dtype: torch.dtype, device: torch.device
     ) -> None:
-        from flashinfer import BatchPrefillWithPagedKVCacheWrapper  # Slow, and only for a GPU.
+        # These are slow to import, and only for a GPU.
+        from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
+        from mk_runtime.forward.gathered_attention import GatheredAttention
 
         self._spec = spec
         self._sliding = sliding
@@ -41,13 +54,15 @@ class FlashAttention:
             backend: BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
             for backend in ("fa2", "fa3")
         }
+        self._gathered = GatheredAttention(spec, dtype, workspace, _gather_bytes(spec, sliding))
         self._planned = self._wrappers["fa2"]
         self._plan_uploaded = torch.cuda.Event()
 
     def warm_up(self, keys: Tensor, values: Tensor) -> None:
         """fa2 has a kernel for each of three tile sizes, and one that merges split keys."""
-        table = [0] * _WARM_UP_PAGES
-        for backend, tokens in product(self._wrappers, (1, 4, 32, 128)):
+        table = [0] * _FEWEST_GATHERED_PAGES
+        backends = [*self._wrappers, *(["gathered"] if self._can_gather(len(table)) else [])]
+        for backend, tokens in product(backends, (1, 4, 32, 128)):
             chunk = Chunk([0] * tokens, len(table) * PAGE_TOKENS - tokens, ByPool(table, table))
             queries = keys.new_zeros(tokens, self._spec.query_heads, self._spec.head_size)
             try:
@@ -61,10 +76,29 @@ class FlashAttention:
 
     def plan(self, chunks: Sequence[Chunk], backend: str | None = None) -> None:
         tables = [visible_pages(chunk, self._sliding, self._window) for chunk in chunks]
-        backend = backend or faster_backend(chunks, self._window, self._spec.query_heads, self._sms)
-        self._planned = self._wrappers[backend]
+        backend = backend or self._choose_backend(chunks, len(tables[0]))
+        window_left = -1 if self._window is None else self._window - 1
         # Each plan goes through one pinned buffer, which the last upload may still be reading.
         self._plan_uploaded.synchronize()
+        if backend == "gathered":
+            self._planned = self._gathered
+            self._planned.plan(chunks[0], tables[0], window_left)
+        else:
+            self._planned = self._wrappers[backend]
+            self._plan_pages(chunks, tables, window_left)
+        self._plan_uploaded.record()
+
+    def _choose_backend(self, chunks: Sequence[Chunk], pages: int) -> str:
+        backend = faster_backend(chunks, self._window, self._spec.query_heads, self._sms)
+        gathers = backend == "fa3" and len(chunks) == 1 and self._can_gather(pages)
+        return "gathered" if gathers else backend
+
+    def _can_gather(self, pages: int) -> bool:
+        return _FEWEST_GATHERED_PAGES <= pages <= self._gathered.max_pages
+
+    def _plan_pages(
+        self, chunks: Sequence[Chunk], tables: Sequence[Sequence[int]], window_left: int
+    ) -> None:
         self._planned.plan(
             qo_indptr=_int32([0, *accumulate(len(chunk.tokens) for chunk in chunks)]),
             paged_kv_indptr=_int32([0, *accumulate(map(len, tables))]),
@@ -75,10 +109,9 @@ class FlashAttention:
             head_dim_qk=self._spec.head_size,
             page_size=PAGE_TOKENS,
             causal=True,
-            window_left=-1 if self._window is None else self._window - 1,
+            window_left=window_left,
             q_data_type=self._dtype,
         )
-        self._plan_uploaded.record()
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         output = torch.empty_like(queries)

@@ -7,6 +7,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from mk_runtime.cache.pools import PAGE_TOKENS
 from mk_runtime.forward import expert_kernels
 from mk_runtime.forward import triton_kernels as kernels
+from mk_runtime.forward.batch import FEW_TOKENS
+from mk_runtime.forward.triton_launch import launch
 from mk_runtime.models.spec import ExpertMlp, ModelSpec
 from mk_runtime.models.weights import FP8, FP8_MAX, LEAST_SCALE, LayerWeights, Matrix
 
@@ -28,7 +30,9 @@ def rotate_and_store(
 ) -> Tensor:
     tokens = qkv.shape[0]
     queries = qkv.new_empty(tokens, spec.query_heads, spec.head_size)
-    kernels.rotate_and_store[tokens, _blocks(spec.query_heads + 2 * spec.kv_heads, _HEAD_BLOCK)](
+    launch(
+        kernels.rotate_and_store,
+        (tokens, _blocks(spec.query_heads + 2 * spec.kv_heads, _HEAD_BLOCK)),
         qkv,
         qk_norm,
         turns,
@@ -52,14 +56,17 @@ def rotate_and_store(
 def swiglu(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     output = gate_up.new_empty(rows, width)
-    kernels.swiglu[rows, _blocks(width, _COLUMN_BLOCK)](gate_up, output, width, _COLUMN_BLOCK)
+    grid = rows, _blocks(width, _COLUMN_BLOCK)
+    launch(kernels.swiglu, grid, gate_up, output, WIDTH=width, BLOCK=_COLUMN_BLOCK)
     return output
 
 
 def choose_experts(mlp: ExpertMlp, logits: Tensor) -> tuple[Tensor, Tensor]:
     chosen = logits.new_empty(logits.shape[0], mlp.top_k, dtype=torch.int32)
     scores = logits.new_empty(chosen.shape)
-    expert_kernels.choose_experts[(logits.shape[0],)](
+    launch(
+        expert_kernels.choose_experts,
+        (logits.shape[0],),
         logits,
         chosen,
         scores,
@@ -83,13 +90,29 @@ def add_experts(
 ) -> None:
     (tokens, top_k), (experts, hidden, _) = chosen.shape, layer.down.shape
     lists, counts = chosen.new_empty(experts, tokens), chosen.new_empty(experts)
-    expert_kernels.list_choices[(experts,)](
-        chosen, tokens, lists, counts, top_k, _TOKEN_BLOCK, _power_of_two(top_k), num_warps=16
+    launch(
+        expert_kernels.list_choices,
+        (experts,),
+        chosen,
+        tokens,
+        lists,
+        counts,
+        TOP_K=top_k,
+        TOKEN_BLOCK=_TOKEN_BLOCK,
+        RANK_BLOCK=_power_of_two(top_k),
+        num_warps=16,
     )
     inner = _project(spec, normed, layer.gate_up, lists, counts, choices_a_row=top_k, parts=2)
     rows = _project(spec, inner, layer.down, lists, counts, choices_a_row=1, parts=1)
-    expert_kernels.add_weighted_rows[tokens, _blocks(hidden, _COLUMN_BLOCK)](
-        residual, rows, scores, hidden, top_k, _COLUMN_BLOCK
+    launch(
+        expert_kernels.add_weighted_rows,
+        (tokens, _blocks(hidden, _COLUMN_BLOCK)),
+        residual,
+        rows,
+        scores,
+        HIDDEN=hidden,
+        TOP_K=top_k,
+        BLOCK=_COLUMN_BLOCK,
     )
 
 
@@ -110,7 +133,8 @@ def _project(
     )
     outputs = inputs.new_empty(choices, width)
     input_scales = None
-    if matrices.scales is not None and spec.fp8 and spec.fp8.activations:
+    may_quantise = matrices.scales is not None and spec.fp8 and spec.fp8.activations
+    if may_quantise and tokens > FEW_TOKENS:
         inputs, input_scales = _quantise_rows(inputs)
     blocks = TensorDescriptor(
         matrices.values,
@@ -119,7 +143,9 @@ def _project(
         block_shape=[parts, columns, _TILE_DEPTH * (2 if inputs.dtype == FP8 else 1)],
     )
     most_tiles = choices // _TILE_ROWS + min(experts, choices)
-    expert_kernels.project[(most_tiles * _blocks(width, columns),)](
+    launch(
+        expert_kernels.project,
+        (most_tiles * _blocks(width, columns),),
         inputs,
         input_scales,
         blocks,
@@ -146,8 +172,16 @@ def _quantise_rows(inputs: Tensor) -> tuple[Tensor, Tensor]:
         torch.empty_like(inputs, dtype=FP8),
         inputs.new_empty(rows, dtype=torch.float32),
     )
-    kernels.quantise_rows[(rows,)](
-        inputs, values, scales, width, _power_of_two(width), FP8_MAX, LEAST_SCALE
+    launch(
+        kernels.quantise_rows,
+        (rows,),
+        inputs,
+        values,
+        scales,
+        WIDTH=width,
+        BLOCK=_power_of_two(width),
+        FP8_MAX=FP8_MAX,
+        LEAST_SCALE=LEAST_SCALE,
     )
     return values, scales
 

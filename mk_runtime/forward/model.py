@@ -1,7 +1,7 @@
 """The layer-by-layer forward pass: every prefill, and decoding where the megakernel cannot."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -69,25 +69,23 @@ class Forward:
         logits = _float32_linear(hidden, self._weights.head)
         return logits if self.spec.logit_scale == 1 else logits.mul_(self.spec.logit_scale)
 
-    def all_logits(self, chunks: Sequence[Chunk]) -> Tensor:
-        """The logits that follow each token."""
-        return self.logits(self.hidden(chunks))
-
-    def last_logits(self, chunks: Sequence[Chunk], routing: Routing | None = None) -> Tensor:
-        """The logits that follow each chunk."""
-        last_rows = [end - 1 for end in accumulate(chunk.output_rows for chunk in chunks)]
-        return self.logits(self.hidden(chunks, routing)[last_rows])
+    def all_logits(self, chunks: Sequence[Chunk], routing: Routing | None = None) -> Tensor:
+        """The logits that follow each of the chunks' `output_rows`."""
+        return self.logits(self.hidden(chunks, routing))
 
     def warm_up(self, most_tokens: int = PAGE_TOKENS) -> None:
         """Compile or load the kernels for batches up to this size. Leaves the pools unchanged."""
+        on_gpu = self.device.type == "cuda"
         for pool, attention in self._attention.items():
             index = [layer.sliding for layer in self.spec.layers].index(pool)
             attention.warm_up(*self._kv[index])
-        self.last_logits([Chunk([0] * 2 * PAGE_TOKENS, 0, ByPool([0, 0], [0, 0]), only_last=True)])
+        for tokens in (batch.FEW_TOKENS, batch.FEW_TOKENS + 1) if on_gpu else (1,):
+            pages = [0] * batch.pages_before(tokens)
+            self.all_logits([Chunk([0] * tokens, 0, ByPool(pages, pages), only_last=True)])
         for keys, values in self._kv:
             keys[:1].zero_()
             values[:1].zero_()
-        if self.device.type == "cuda":
+        if on_gpu:
             self._load_products(most_tokens)
 
     def _load_products(self, most_tokens: int) -> None:
@@ -148,8 +146,13 @@ def _one_a_shape(matrices: Iterable[Matrix]) -> list[Matrix]:
     return [*{(m.shape, m.values.dtype): m for m in matrices if len(m.shape) == 2}.values()]
 
 
+@cache
+def _has_native_bf16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def _float32_linear(rows: Tensor, matrix: Tensor) -> Tensor:
     """Rounding logits to 16 bits would make ties, so keep the accumulator where torch can."""
-    if rows.is_cuda and rows.dtype != torch.float32 and torch.cuda.is_bf16_supported(False):
+    if rows.is_cuda and rows.dtype != torch.float32 and _has_native_bf16():
         return torch.mm(rows, matrix.T, out_dtype=torch.float32)
     return F.linear(rows, matrix).float()

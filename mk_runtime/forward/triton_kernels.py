@@ -90,3 +90,24 @@ def quantise_rows(
     scale = tl.maximum(tl.max(tl.abs(x), 0) / FP8_MAX, LEAST_SCALE)
     tl.store(scales + row, scale)
     tl.store(values + row * WIDTH + column, x / scale, column < WIDTH)
+
+
+@triton.jit
+def gather_pages(
+    keys,
+    values,
+    pages,
+    gathered_keys,
+    gathered_values,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+):
+    """A program copies one head of one page into `[token, head, dimension]`."""
+    index, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token, dimension = tl.arange(0, PAGE_TOKENS)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
+    page = tl.load(pages + index).to(tl.int64)
+    source = ((page * HEADS + head) * PAGE_TOKENS + token) * HEAD_SIZE + dimension
+    target = ((index * PAGE_TOKENS + token) * HEADS + head) * HEAD_SIZE + dimension
+    tl.store(gathered_keys + target, tl.load(keys + source))
+    tl.store(gathered_values + target, tl.load(values + source))

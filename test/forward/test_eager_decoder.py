@@ -68,7 +68,7 @@ def test_nothing_is_decoded_while_parked(forward):
 def test_a_draw_uses_the_position_of_the_new_token(forward):
     for seed in range(5):
         start = row(sampling=Sampling(temperature=5, seed=seed), remaining=1)
-        logits = forward.last_logits([Chunk([start.token], 0, start.pages)])
+        logits = forward.all_logits([Chunk([start.token], 0, start.pages)])
         assert decode(forward, [start]) == [[sample(logits, [start.sampling], [1])[0].token]]
 
 

@@ -64,8 +64,10 @@ def test_rotate_and_store(fused_ops, heads, kv_heads, size, pairing, normed):
 @runs_triton
 @pytest.mark.parametrize("width", [768, 1544])
 def test_swiglu(fused_ops, width):
-    gate_up = randn(3, 2 * width)
-    assert_close(fused_ops.swiglu(gate_up), plain_ops.swiglu(gate_up))
+    """Later launches reuse the first one's kernel, unless the alignment differs."""
+    for rows, offset in (3, 0), (5, 0), (3, 1), (1, 1):
+        gate_up = randn(offset + rows * 2 * width)[offset:].view(rows, -1)
+        assert_close(fused_ops.swiglu(gate_up), plain_ops.swiglu(gate_up))
 
 
 @runs_triton
@@ -94,11 +96,13 @@ def test_choose_experts(fused_ops, mlp):
         (50, 3, 64, 136, None),
         (330, 3, 64, 64, None),
         (70, 3, 272, 144, "weights"),
-        (70, 3, 272, 144, "activations"),
+        (128, 3, 272, 144, "activations"),
+        (129, 3, 272, 144, "activations"),
     ],
 )
 def test_add_experts(fused_ops, monkeypatch, tokens, top_k, hidden, width, fp8):
-    if INTERPRETED and fp8 == "activations":
+    quantises = fp8 == "activations" and tokens > 128
+    if INTERPRETED and quantises:
         pytest.skip("Triton's interpreter loses the carry when it rounds to FP8")
     monkeypatch.setattr(fused_ops, "_TOKEN_BLOCK", 64)
     spec = north_spec(2, hidden_size=hidden, intermediate_size=width, num_experts=12, vocab_size=8)
@@ -113,7 +117,7 @@ def test_add_experts(fused_ops, monkeypatch, tokens, top_k, hidden, width, fp8):
     before, residual = expected.clone(), expected.clone()
     plain_ops.add_experts(spec, expected, normed, layer, chosen.int(), scores)
     fused_ops.add_experts(spec, residual, normed, layer, chosen.int(), scores)
-    if fp8 == "activations":  # Three bits of mantissa, twice over.
+    if quantises:  # Three bits of mantissa, twice over.
         assert 0.01 < (residual - expected).norm() / (expected - before).norm() < 0.08
     else:
         assert_close(residual, expected)

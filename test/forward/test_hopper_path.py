@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -14,11 +15,13 @@ from mk_runtime.forward.model import Chunk, Forward, Routing, activation_bytes
 from mk_runtime.forward.plain_attention import PlainAttention
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights
+from mk_runtime.models.quantisation import quantised_on_load
 from support.kernel_rig import OTHERS
 from support.paged import PagedSequences, north_spec, random_tokens
 
 SPEC = north_spec(5)
 CUDA = torch.device("cuda")
+RAGGED = [(0, 1), (63, 2), (4095, 1), (4159, 1), (5000, 700), (0, 4500)]
 
 
 @pytest.fixture(scope="module")
@@ -59,12 +62,16 @@ def test_without_nvcc_attention_is_plain_and_the_log_says_so(monkeypatch, caplog
 
 @pytest.mark.gpu
 @pytest.mark.nvcc
-@pytest.mark.parametrize("backend", ["fa2", "fa3"])
 @pytest.mark.parametrize("window", [None, 100, 4096])
 @pytest.mark.parametrize(
-    "spans",
-    [[(9000, 1)], [(4150, 40)], [(0, 1), (63, 2), (4095, 1), (4159, 1), (5000, 700), (0, 4500)]],
-    ids=["decode", "short", "ragged"],
+    ("backend", "spans"),
+    [
+        *product(["fa2", "fa3"], [[(9000, 1)], [(4150, 40)], RAGGED]),
+        *product(["gathered"], [[(9000, 1)], [(4150, 42)], [(5000, 700)], [(0, 4480)]]),
+        (None, [(120_000, 850)]),
+        (None, [(150_000, 850)]),  # Too long to be gathered.
+    ],
+    ids=str,
 )
 def test_attention(backend, window, spans):
     torch.manual_seed(0)
@@ -143,18 +150,21 @@ def test_a_pass_does_not_wait_for_the_gpu(weights):
 
 @pytest.mark.gpu
 @pytest.mark.nvcc
-def test_nothing_compiles_after_the_warm_up(weights, monkeypatch):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_nothing_compiles_after_the_warm_up(fp8, monkeypatch):
     import triton
 
-    from mk_runtime.forward import expert_kernels, triton_kernels
+    from mk_runtime.forward import expert_kernels, triton_kernels, triton_launch
 
+    monkeypatch.setattr(triton_launch, "_compiled", {})
     for kernel in (vars(expert_kernels) | vars(triton_kernels)).values():
         if isinstance(kernel, triton.JITFunction):
             kernel.device_caches.clear()
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job))
-    paged = PagedSequences(SPEC, [2000], torch.bfloat16, CUDA)
-    forward = Forward(SPEC, weights, paged.pools)
+    spec = quantised_on_load(north_spec(3)) if fp8 else north_spec(3)
+    paged = PagedSequences(spec, [2000], torch.bfloat16, CUDA)
+    forward = Forward(spec, dummy_weights(spec, torch.bfloat16, CUDA), paged.pools)
     forward.warm_up(2000)
     assert compiled
     compiled.clear()

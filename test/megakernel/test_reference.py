@@ -54,8 +54,8 @@ def test_matches_the_forward_pass(rig):
     for pool in rig.pools.tensors:
         pool.nan_to_num_()
     chunks = [
-        Chunk(tokens.tolist(), context.length, context.pages)
+        Chunk(tokens.tolist(), context.length, context.pages, only_last=True)
         for tokens, context in zip(rig.tokens, rig.contexts, strict=True)
     ]
-    expected = Forward(rig.spec, rig.weights, rig.pools).last_logits(chunks)
+    expected = Forward(rig.spec, rig.weights, rig.pools).all_logits(chunks)
     assert relative_errors(logits, expected).max() < 1e-4

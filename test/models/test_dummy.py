@@ -57,7 +57,7 @@ def test_rows_spread_over_the_experts_and_do_not_repeat(weights, cache):
     for position in range(CONTEXT, CONTEXT + STEPS):
         routing = Routing()
         chunks = [paged.chunk(row, [token], position) for row, token in enumerate(tokens)]
-        logits = forward.last_logits(chunks, routing)
+        logits = forward.all_logits(chunks, routing)
         assert 1 < logits.std() < 5
         tokens = logits.argmax(1).tolist()
         seen.update(tokens)
@@ -72,5 +72,5 @@ def test_a_long_context_matters_to_the_logits(weights):
     for pool in paged.pools.tensors:
         pool.normal_()
     chunks = [paged.chunk(row, [5], 4000) for row in range(2)]
-    one, other = Forward(SPEC, weights, paged.pools).last_logits(chunks)
+    one, other = Forward(SPEC, weights, paged.pools).all_logits(chunks)
     assert (one - other).norm() > 0.3 * one.norm()
