@@ -1,5 +1,6 @@
 """SGLang's server, joined to a scheduler that sees only plain typed messages."""
 
+import logging
 import os
 import warnings
 
@@ -13,3 +14,7 @@ os.environ.setdefault("SGLANG_PYSPY_DUMP_BEFORE_CRASH", "0")
 # These warnings are about kernels that we do not use, and about how SGLang uses FastAPI.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"sglang\.")
 warnings.filterwarnings("ignore", message="ORJSONResponse is deprecated")
+# Nor can a user act on these: SGLang mends the tokenizer itself, and we set the file limit.
+logging.getLogger("sglang.srt.utils.common").addFilter(
+    lambda line: not any(words in str(line.msg) for words in ("Fixing v5 tokenizer", "RLIMIT"))
+)

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jinja2 import Environment, Undefined
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -57,7 +58,9 @@ def _with_lookups(template: str) -> str | None:
     if "tool_ids_seen" in template or "set messages" in template:
         return None
     # transformers keeps each compiled template, with an environment of its own.
-    _read_fields_directly(_compile_jinja_template(template).environment)
+    environment = _compile_jinja_template(template).environment
+    _read_fields_directly(environment)
+    _call_macros_directly(environment)
     return template
 
 
@@ -75,6 +78,20 @@ def _read_fields_directly(environment: Environment) -> None:
         return in_general(obj, attribute)
 
     environment.getattr = read  # type: ignore[method-assign]
+
+
+def _call_macros_directly(environment: SandboxedEnvironment) -> None:
+    """The sandbox would search each macro and look-up for marks that none of them has."""
+    in_general = environment.call
+
+    def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is Macro or type(getattr(function, "__self__", None)) is _Lookups:
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return function(*args, **kwargs)
+        return in_general(context, function, *args, **kwargs)
+
+    environment.call = call  # type: ignore[method-assign]
 
 
 class _Lookups:

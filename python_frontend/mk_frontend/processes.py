@@ -226,7 +226,6 @@ def _raise_the_limit_on_open_files() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 < most < 65_535:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    logging.getLogger("sglang.srt.utils.common").addFilter(lambda r: "RLIMIT" not in str(r.msg))
 
 
 def _check_parser_names(settings: Mapping[str, Any]) -> None:

@@ -23,6 +23,7 @@ ERROR_TYPES = {
     503: "overloaded_error",
 }
 _SCOPE_KEY = "mk_frontend.verdict"
+_REFUSED = "The request was refused before it began."
 
 
 class ContextOverflow(ValueError):
@@ -73,6 +74,7 @@ class Verdict:
         except (ValueError, HTTPException) as error:  # /v1/responses would give any a 400.
             if not self.accepted:
                 self.refusal = error
+                error.add_note(_REFUSED)
             raise
 
     async def follow(self, outputs: Any) -> AsyncIterator[Any]:
@@ -81,6 +83,10 @@ class Verdict:
                 async for output in outputs:
                     self.accepted = True
                     yield output
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    return _REFUSED in getattr(error, "__notes__", ())
 
 
 def verdict_of(request: Any) -> Verdict:

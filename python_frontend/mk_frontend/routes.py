@@ -10,14 +10,14 @@ from fastapi.responses import Response
 from sglang.srt.entrypoints import http_server
 from sglang.srt.entrypoints.api_contract import generate_contract_error
 from sglang.srt.managers.io_struct import AbortReq, GenerateReqInput
-from sglang.srt.utils import auth
+from sglang.srt.utils import auth, field_validators
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mk_frontend import bodies
 from mk_frontend.api_key import RequireApiKey
 from mk_frontend.connections import ImpatientProtocol
-from mk_frontend.refusals import RefuseBeforeStreaming, error_response
+from mk_frontend.refusals import ROUTES, RefuseBeforeStreaming, error_response
 
 SERVED = frozenset({
     "/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages",
@@ -45,12 +45,15 @@ def install_routes(describe: Callable[[Mapping[str, Any]], Awaitable[dict[str, A
     ]:
         app.router.routes[:] = [r for r in app.router.routes if getattr(r, "path", None) != path]
         app.add_api_route(path, endpoint, methods=methods)
+    # The router tries its hundred routes in order.
+    app.router.routes.sort(key=lambda route: getattr(route, "path", None) not in ROUTES)
     app.add_middleware(RefuseBeforeStreaming, _most_open)
     app.add_middleware(_RefuseOtherRoutes)
     bodies.install_error_handlers(app)
-    # SGLang has no hooks for these three, and looks each up only when it needs it.
+    # SGLang has no hooks for these four, and looks each up only when it needs it.
     http_server.ORJSONRequest = bodies.LimitedRequest
     auth.add_api_key_middleware = _require_api_key
+    field_validators.validate_list_i64_1d = lambda ids: ids  # `bodies` has checked them.
     uvicorn.config.HTTP_PROTOCOLS["auto"] = ImpatientProtocol  # type: ignore[assignment]
 
 

@@ -10,7 +10,6 @@ import functools
 import hashlib
 import itertools
 import operator
-import pickle
 import re
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -45,7 +44,8 @@ def install(tokenizer: Any) -> None:
     _Chat._render_and_encode_chat_template = _chat_to_ids
     serving_chat.parallel_prompt_encode = encode
     serving_chat.Draft202012Validator = SimpleNamespace(check_schema=check_schema)
-    serving_chat.copy = SimpleNamespace(copy=copy.copy, deepcopy=_copy_plain_data)
+    # SGLang twice copies a fresh dump of all the messages, which it then never reads again.
+    serving_chat.copy = SimpleNamespace(copy=copy.copy, deepcopy=lambda messages: messages)
     encode(tokenizer, "", {})  # The first call studies the tokenizer.
 
 
@@ -123,8 +123,3 @@ def _chat_to_ids(self: Any, messages: Any, *, template_kwargs: Any, **kwargs: An
         other, _ = render([*system, {"role": "user", "content": "?"}])
         ids.system_tokens = sum(itertools.takewhile(bool, map(operator.eq, ids, other)))
     return ids, text
-
-
-def _copy_plain_data(data: Any) -> Any:
-    """Several times faster than `deepcopy`, which SGLang calls twice on all the messages."""
-    return pickle.loads(pickle.dumps(data))

@@ -173,8 +173,7 @@ def test_no_route_completes_a_call_that_was_cut_off(model, openai, claude):
     *_, last = openai.responses.create(stream=True, **request)
     for response in (last.response, openai.responses.create(**request)):
         assert (response.status, response.output[0].status) == ("incomplete", "incomplete")
-        # SGLang stops this route two tokens early.
-        assert response.output[0].arguments == '{"cmd": "rm -r'
+        assert response.output[0].arguments == cut.function.arguments
 
     request = MESSAGES | {"messages": [QUESTION], "max_tokens": limit}
     with claude.messages.stream(**request) as stream:

@@ -90,9 +90,25 @@ def test_context_overflow_is_a_400_in_known_words(smol, route, stream, text, max
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_any_other_refusal_comes_before_the_stream_too(smol, route):
+    logged = len(smol.log.read_text())
     response = smol.post(route, body(route, "Be brief.", "Hi", 4) | {"stream": True, "top_k": -5})
     assert response.status_code == 400
     assert "top_k" in response.text
+    assert "Traceback" not in smol.log.read_text()[logged:]
+
+
+@pytest.mark.parametrize("limit", [1, 2, 3])
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_output_limit_is_exact(smol, route, limit):
+    asked = body(route, "Be long.", "Tell me a story.", limit) | {"temperature": 0}
+    usage = smol.post(route, asked).json()["usage"]
+    assert usage.get("output_tokens", usage.get("completion_tokens")) == limit
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_needs_room_for_a_token(smol, stream):
+    with pytest.raises(openai.BadRequestError, match="max_output_tokens must be at least 1, not 0"):
+        ask(smol, "/v1/responses", "Hi", 0, stream)
 
 
 @pytest.mark.parametrize("route", ROUTES)

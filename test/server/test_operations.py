@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,6 +26,10 @@ def test_counters_add_up_to_the_usage(smol):
     smol.generate(input_ids=[5] * 9, sampling_params=ENDLESS | {"max_new_tokens": 4})
     after = [metric(smol, f"sglang:{name}") for name in names]
     assert [new - old for new, old in zip(after, before, strict=True)] == [9, 4, 1]
+
+
+def test_the_log_leaves_out_what_no_user_can_act_on(smol):
+    assert not re.search("Fixing v5|RLIMIT|UserWarning|DeprecationWarning", smol.log.read_text())
 
 
 def test_gauges_and_the_log_follow_a_stream(smol):
