@@ -58,7 +58,7 @@ def make_job(scale: Scale, model: str, seed: int, number: int) -> Job:
     routes = {"generate": 10}
     if scale.has_text:
         routes[COMPLETIONS] = 2
-    if scale.has_text and scale.context >= 2 * TEMPLATE_TOKENS + 2 * scale.longest_output:
+    if scale.has_text and scale.context >= TEMPLATE_TOKENS + 2 * scale.longest_output:
         routes |= {CHAT: 5, "v1/messages": 1, "v1/responses": 1}
     (route,) = rng.choices(list(routes), list(routes.values()))
     prompt, output = _length(rng, scale.usual_prompt), _length(rng, scale.longest_output)

@@ -2,6 +2,7 @@
 
 The config and the chat template are North's. The tokenizer is made up: a byte-level BPE of the
 same size, with North's markers and the three ids that its config names.
+With --config, it stands in for another model, and has no markers and no chat template.
 """
 
 import argparse
@@ -13,6 +14,9 @@ import string
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+
+from mk_runtime.errors import StartupError
+from mk_runtime.models.config import read_json, spec_from_config
 
 DATA = Path(__file__).parent.parent / "test" / "data"
 VOCAB_SIZE = 262_144
@@ -36,6 +40,10 @@ BLOCK_MARKERS = {
     )
 }
 SPACE = "Ġ"  # as byte-level BPE spells it
+TOKENIZER_CONFIG = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "clean_up_tokenization_spaces": False,
+}
 
 
 def write_model(folder: Path) -> None:
@@ -52,37 +60,43 @@ def write_model(folder: Path) -> None:
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
 
 
+def write_other_model(folder: Path, config: Path) -> None:
+    vocab_size = spec_from_config(read_json(config)).vocab_size
+    folder.mkdir(parents=True, exist_ok=True)
+    _plain_tokenizer(vocab_size, {}).save(str(folder / "tokenizer.json"), pretty=False)
+    (folder / "tokenizer_config.json").write_text(json.dumps(TOKENIZER_CONFIG))
+    (folder / "config.json").write_bytes(config.read_bytes())
+
+
 def write_tokenizer(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     _tokenizer().save(str(folder / "tokenizer.json"), pretty=False)
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "pad_token": PAD,
-        "bos_token": BOS,
-        "eos_token": EOS,
-        "clean_up_tokenization_spaces": False,
-    }
+    config = TOKENIZER_CONFIG | {"pad_token": PAD, "bos_token": BOS, "eos_token": EOS}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
     shutil.copyfile(DATA / "north-chat-template.jinja", folder / "chat_template.jinja")
 
 
 def _tokenizer() -> Tokenizer:
-    vocab = SPECIAL | BLOCK_MARKERS
+    tokenizer = _plain_tokenizer(VOCAB_SIZE, SPECIAL | BLOCK_MARKERS)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A", special_tokens=[(BOS, SPECIAL[BOS])]
+    )
+    tokenizer.add_special_tokens(list(SPECIAL))
+    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in BLOCK_MARKERS])
+    return tokenizer
+
+
+def _plain_tokenizer(size: int, reserved: dict[str, int]) -> Tokenizer:
     single_bytes = sorted(pre_tokenizers.ByteLevel.alphabet())
-    pieces = _pieces(VOCAB_SIZE - len(vocab) - len(single_bytes))
-    free_ids = sorted(set(range(VOCAB_SIZE)) - set(vocab.values()))
-    vocab |= dict(zip(single_bytes + pieces, free_ids, strict=True))
+    pieces = _pieces(size - len(reserved) - len(single_bytes))
+    free_ids = sorted(set(range(size)) - set(reserved.values()))
+    vocab = reserved | dict(zip(single_bytes + pieces, free_ids, strict=False))
     # Merging the longest first, from a word's leading space, grows each piece letter by letter.
     ranked = sorted(pieces, key=lambda piece: (-len(piece), not piece.startswith(SPACE)))
 
     tokenizer = Tokenizer(models.BPE(vocab, [(piece[:-1], piece[-1]) for piece in ranked]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"{BOS} $A", special_tokens=[(BOS, SPECIAL[BOS])]
-    )
-    tokenizer.add_special_tokens(list(SPECIAL))
-    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in BLOCK_MARKERS])
     return tokenizer
 
 
@@ -104,19 +118,27 @@ def _pieces(count: int) -> list[str]:
         *(SPACE * length for length in range(2, 17)),
     ]
     words = spell(SPACE, lower, lower, lower, lower)
-    return pieces + random.Random(0).sample(words, count - len(pieces))
+    more = min(max(count - len(pieces), 0), len(words))
+    return (pieces + random.Random(0).sample(words, more))[: max(count, 0)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new or empty folder, or an earlier stand-in")
-    folder = parser.parse_args().folder
+    parser.add_argument("--config", type=Path, help="another model's config.json")
+    args = parser.parse_args()
+    folder = args.folder
     try:
         if any(folder.glob("*.safetensors")):
             parser.error(f"{folder} holds a checkpoint, whose config and tokenizer would be lost")
-        write_model(folder)
+        if args.config:
+            write_other_model(folder, args.config)
+        else:
+            write_model(folder)
     except OSError as error:
-        parser.error(f"cannot write {error.filename}: {error.strerror}")
+        parser.error(f"{error.filename}: {error.strerror}")
+    except StartupError as error:
+        parser.error(f"--config: {error}")
     print(f"python -m mk_runtime.launch_server --model-path {folder} --load-format dummy")
 
 

@@ -6,6 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from mk_runtime.models.config import read_spec
+from support.paged import real_config
 from support.servers import run
 
 
@@ -44,6 +45,17 @@ def test_text_survives_and_is_merged_into_longer_tokens(tokenizer):
 def test_only_the_high_bytes_are_not_text_by_themselves(tokenizer):
     texts = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
     assert sum("\ufffd" in text for text in texts) == 128
+
+
+@pytest.mark.parametrize("size", [1000, 151_936])
+def test_another_model_gets_a_tokenizer_of_its_size(tmp_path, size):
+    config = tmp_path / "other.json"
+    config.write_text(json.dumps(real_config("qwen3-8b") | {"vocab_size": size}))
+    assert run("benchmark.stand_in", tmp_path, "--config", config).returncode == 0
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert sorted(tokenizer.get_vocab().values()) == list(range(size))
+    assert read_spec(tmp_path).vocab_size == size
+    assert tokenizer.decode(tokenizer.encode("naïve words").ids) == "naïve words"
 
 
 def test_a_checkpoint_is_not_overwritten(tmp_path):
