@@ -11,9 +11,6 @@ from numpy.typing import NDArray
 
 from mk_runtime.cache.pools import ByPool, PageTables
 
-MAX_TOP_LOGPROBS = 32
-MAX_STOP_TOKENS = 64
-MAX_SCORED_TOKENS = 256
 MAX_POSITIONS = 8
 """Of one row in one step: its own token, and a draft."""
 NO_GUESS = -1

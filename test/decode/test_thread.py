@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from decode.driving import as_mask, check_random_schedule, collect, decode, expected_tokens, row
+from mk_frontend import messages
 from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
 from mk_runtime.decode import _service, interface
 from mk_runtime.decode.device import Limits
@@ -70,12 +71,12 @@ def tokens(samples):
     return [sampled.token for sampled in samples]
 
 
-def test_constants_match_the_interface():
+def test_constants_match_the_interface_and_the_request_gate():
     assert _service.PAGE_TOKENS == PAGE_TOKENS
     assert _service.MAX_POSITIONS == interface.MAX_POSITIONS
-    assert _service.MAX_STOP_TOKENS == interface.MAX_STOP_TOKENS
-    assert _service.MAX_TOP_LOGPROBS == interface.MAX_TOP_LOGPROBS
-    assert _service.MAX_SCORED_TOKENS == interface.MAX_SCORED_TOKENS
+    assert _service.MAX_STOP_TOKENS == messages.MAX_STOP_TOKENS
+    assert _service.MAX_TOP_LOGPROBS == messages.MAX_TOP_LOGPROBS
+    assert _service.MAX_SCORED_TOKENS == messages.MAX_SCORED_TOKENS
 
 
 @pytest.mark.parametrize("seed", range(10))
