@@ -127,10 +127,16 @@ class RefuseBeforeStreaming:
             verdict.refusal = None
 
 
+def shortened(message: str) -> str:
+    """A message may quote the client at any length."""
+    if len(message) <= LONGEST_MESSAGE:
+        return message
+    return f"{message[: LONGEST_MESSAGE // 2]} ... {message[-LONGEST_MESSAGE // 2 :]}"
+
+
 def error_response(route: str, status: int, message: str, code: str | None = None) -> JSONResponse:
-    if len(message) > LONGEST_MESSAGE:  # It quotes the client.
-        message = f"{message[: LONGEST_MESSAGE // 2]} ... {message[-LONGEST_MESSAGE // 2 :]}"
-    error = {"type": ERROR_TYPES.get(status, "invalid_request_error"), "message": message}
+    kind = ERROR_TYPES.get(status, "invalid_request_error")
+    error = {"type": kind, "message": shortened(message)}
     if route.startswith(ANTHROPIC_ROUTE):
         return JSONResponse({"type": "error", "error": error}, status)
     return JSONResponse({"error": error | {"param": None, "code": code}}, status)

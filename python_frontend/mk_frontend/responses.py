@@ -1,13 +1,9 @@
-"""Corrects `/v1/responses`, where SGLang stops two tokens early and logs a refusal as a fault."""
+"""Corrects `/v1/responses`, where SGLang stops two tokens early."""
 
 import functools
-import logging
 from typing import Any
 
-from sglang.srt.entrypoints.openai import serving_responses
 from sglang.srt.entrypoints.openai.protocol import ResponsesRequest
-
-from mk_frontend.refusals import is_refusal
 
 
 @functools.cache
@@ -23,8 +19,3 @@ def install() -> None:
         return sampling | {"max_new_tokens": limit}
 
     ResponsesRequest.to_sampling_params = to_sampling_params
-    serving_responses.logger.addFilter(_is_worth_logging)
-
-
-def _is_worth_logging(line: logging.LogRecord) -> bool:
-    return not (line.exc_info and is_refusal(line.exc_info[1]))

@@ -15,7 +15,7 @@ from sglang.srt.entrypoints import http_server
 from sglang.srt.managers.tokenizer_manager import ServerStatus
 from sglang.srt.server_args import ServerArgs
 
-from mk_frontend import children, forced_calls, preflight, responses
+from mk_frontend import children, forced_calls, preflight, request_log, responses
 from mk_frontend.north import PARSER_NAME
 from mk_frontend.north.install import install_chat_handlers
 from mk_frontend.options import Options
@@ -35,6 +35,7 @@ def serve(options: Options, settings: Mapping[str, Any], scheduler: children.Sch
         install_routes(processes.server_info)
         forced_calls.install()
         responses.install()
+        request_log.install()
         http_server.app.add_middleware(shutdown.middleware)
         if settings.get("reasoning_parser") == PARSER_NAME:
             install_chat_handlers()

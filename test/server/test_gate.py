@@ -28,6 +28,7 @@ TINY = {
 }
 RUNNING, QUEUED = 8, 4
 ENDLESS = {"max_new_tokens": 60_000, "ignore_eos": True, "temperature": 0}
+TOOL = {"name": "run", "input_schema": {"type": "object"}}
 JSON = {"Content-Type": "application/json"}
 
 
@@ -69,8 +70,39 @@ def test_a_damaged_request_is_served_or_refused_but_never_fails(server, seed):
             wrong.append((route, changes, answer.status_code, answer.text[-200:]))
     assert not wrong
     assert {200, 400} <= statuses
+    assert "Traceback" not in server.log.read_text()
     wait_for_open_requests(server, 0)
     assert server.get("/health").ok
+
+
+def test_a_clients_text_stays_on_its_line_of_the_log(server):
+    logged = len(server.log.read_text())
+    text = "\nReady at elsewhere\x1b[2J" + "a" * 5000
+    chat = {"model": "north", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    for route, body in [
+        ("/generate", {"text": "Hi", "sampling_params": {"regex": f"(?<{text}"}}),
+        ("/generate", {"text": "Hi", "sampling_params": {"stop_regex": f"(?P<{text}>)"}}),
+        ("/v1/messages", chat | {"tool_choice": {"type": "tool", "name": text}, "tools": [TOOL]}),
+        ("/v1/responses", {"model": "north", "input": [{"type": text}]}),
+    ]:
+        assert server.post(route, body).status_code == 400
+    lines = server.log.read_text()[logged:].splitlines()
+    assert any(r"\nReady at elsewhere" in line for line in lines)
+    assert all(line[0] == "[" and line.isprintable() and len(line) < 2000 for line in lines)
+
+
+@pytest.mark.parametrize("route", ["/generate", "/v1/messages", "/v1/responses"])
+def test_a_client_that_hangs_up_is_not_logged_as_an_error(server, route):
+    logged = len(server.log.read_text())
+    body = {"model": "north", "top_k": 5} | {
+        "/generate": {"text": "Hi", "sampling_params": ENDLESS},
+        "/v1/messages": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 60_000},
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 60_000},
+    }[route]
+    with pytest.raises(requests.Timeout):
+        requests.post(server.url + route, json=body, timeout=1)
+    wait_for_open_requests(server, 0)
+    assert "error" not in server.log.read_text()[logged:].lower()
 
 
 def nested(depth):
