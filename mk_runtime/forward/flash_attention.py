@@ -47,7 +47,14 @@ class FlashAttention:
         self._spec = spec
         self._sliding = sliding
         self._window = spec.window if sliding else None
-        self._dtype = dtype
+        self._settings = {
+            "num_qo_heads": spec.query_heads,
+            "num_kv_heads": spec.kv_heads,
+            "head_dim_qk": spec.head_size,
+            "causal": True,
+            "window_left": -1 if self._window is None else self._window - 1,
+            "q_data_type": dtype,
+        }
         self._sms = torch.cuda.get_device_properties(device).multi_processor_count
         workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._wrappers = {
@@ -77,15 +84,14 @@ class FlashAttention:
     def plan(self, chunks: Sequence[Chunk], backend: str | None = None) -> None:
         tables = [visible_pages(chunk, self._sliding, self._window) for chunk in chunks]
         backend = backend or self._choose_backend(chunks, len(tables[0]))
-        window_left = -1 if self._window is None else self._window - 1
         # Each plan goes through one pinned buffer, which the last upload may still be reading.
         self._plan_uploaded.synchronize()
         if backend == "gathered":
             self._planned = self._gathered
-            self._planned.plan(chunks[0], tables[0], window_left)
+            self._planned.plan(chunks[0], tables[0], self._settings)
         else:
             self._planned = self._wrappers[backend]
-            self._plan_pages(chunks, tables, window_left)
+            self._plan_pages(chunks, tables)
         self._plan_uploaded.record()
 
     def _choose_backend(self, chunks: Sequence[Chunk], pages: int) -> str:
@@ -96,21 +102,14 @@ class FlashAttention:
     def _can_gather(self, pages: int) -> bool:
         return _FEWEST_GATHERED_PAGES <= pages <= self._gathered.max_pages
 
-    def _plan_pages(
-        self, chunks: Sequence[Chunk], tables: Sequence[Sequence[int]], window_left: int
-    ) -> None:
+    def _plan_pages(self, chunks: Sequence[Chunk], tables: Sequence[Sequence[int]]) -> None:
         self._planned.plan(
             qo_indptr=_int32([0, *accumulate(len(chunk.tokens) for chunk in chunks)]),
             paged_kv_indptr=_int32([0, *accumulate(map(len, tables))]),
             paged_kv_indices=_int32([*chain.from_iterable(tables)]),
             paged_kv_last_page_len=_int32([(chunk.end - 1) % PAGE_TOKENS + 1 for chunk in chunks]),
-            num_qo_heads=self._spec.query_heads,
-            num_kv_heads=self._spec.kv_heads,
-            head_dim_qk=self._spec.head_size,
             page_size=PAGE_TOKENS,
-            causal=True,
-            window_left=window_left,
-            q_data_type=self._dtype,
+            **self._settings,
         )
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

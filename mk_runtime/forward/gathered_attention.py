@@ -1,7 +1,8 @@
 """Attention on a contiguous copy of one sequence's KV, which fa3 reads faster than pages."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +28,8 @@ class GatheredAttention:
         self._room = workspace.new_empty(2, self.max_pages, *page, dtype=dtype).flatten(1, 2)
         self._wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD", backend="fa3")
 
-    def plan(self, chunk: Chunk, pages: Sequence[int], window_left: int) -> None:
+    def plan(self, chunk: Chunk, pages: Sequence[int], settings: Mapping[str, Any]) -> None:
+        """`settings` are the arguments of FlashInfer's `plan` that no batch changes."""
         tokens = len(pages) * PAGE_TOKENS - -chunk.end % PAGE_TOKENS
         table = torch.from_numpy(np.array(pages, dtype=np.int32))
         self._pages = table.to(self._room.device, non_blocking=True)
@@ -35,12 +37,7 @@ class GatheredAttention:
         self._wrapper.plan(
             qo_indptr=torch.tensor([0, len(chunk.tokens)], dtype=torch.int32),
             kv_indptr=torch.tensor([0, tokens], dtype=torch.int32),
-            num_qo_heads=self._spec.query_heads,
-            num_kv_heads=self._spec.kv_heads,
-            head_dim_qk=self._spec.head_size,
-            causal=True,
-            window_left=window_left,
-            q_data_type=self._room.dtype,
+            **settings,
         )
 
     def run(self, queries: Tensor, pool: tuple[Tensor, Tensor], out: Tensor) -> None:
