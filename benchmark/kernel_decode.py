@@ -19,16 +19,16 @@ from mk_runtime.cache.pools import ByPool
 from mk_runtime.decode.interface import MAX_POSITIONS
 from mk_runtime.errors import StartupError
 from mk_runtime.megakernel.geometry import MAX_COLUMNS
-from mk_runtime.megakernel.launch import Megakernel
+from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.megakernel.support import why_unsupported
-from mk_runtime.megakernel.synthetic import (
+from mk_runtime.megakernel.tools.synthetic import (
     load_batch,
     make_contexts,
     pages_needed,
     place_drafts,
     random_pools,
 )
-from mk_runtime.megakernel.timeline import Timeline
+from mk_runtime.megakernel.tools.timeline import Timeline
 from mk_runtime.models.bandwidth import BANDWIDTH, step_bytes, uniform_distinct_experts
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights

@@ -20,7 +20,7 @@ from benchmark.first_token import Case, parse_cases
 from mk_runtime.cache.pools import ByPool, KvPools
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.model import Chunk, Forward
-from mk_runtime.megakernel.synthetic import make_contexts, pages_needed, random_pools
+from mk_runtime.megakernel.tools.synthetic import make_contexts, pages_needed, random_pools
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights
 

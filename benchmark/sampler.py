@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
-from mk_runtime.decode.interface import Adjustment, Row, Sampling
+from mk_runtime.decode.interface import Row
 from mk_runtime.decode.threaded import ThreadedDecoder
 from mk_runtime.jit import build_library
+from mk_runtime.sampling.params import Penalties, Sampling
 
 BATCHES = (1, 8, 32)
 STEPS = 200
@@ -34,9 +35,9 @@ CASES = {name: [setting] for name, setting in SETTINGS.items()} | {
     "greedy, 5 top logprobs": [Sampling(top_logprobs=5)],
     "greedy, 32 top logprobs": [Sampling(top_logprobs=32)],
 }
-PENALTIES = Adjustment(frequency_penalty=0.5, counts=Counter(range(1000)))
+PENALTIES = Penalties(frequency_penalty=0.5, counts=Counter(range(1000)))
 EXTRAS: dict[str, dict[str, Any]] = {
-    "penalties": {"adjustment": PENALTIES},
+    "penalties": {"penalties": PENALTIES},
     "256 scored tokens": {"sampling": Sampling(scored_tokens=tuple(range(256)))},
 }
 SPREADS = {"peaked": 5.0, "flat": 0.01}

@@ -199,7 +199,7 @@ class Soak:
         try:
             if job.ending != "finish":
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(enough.wait(), job.patience)
+                    await asyncio.wait_for(enough.wait(), job.timeout)
             ending = "finish" if exchange.done() else job.ending
             if ending == "abort":
                 await self._post("abort_request", {"rid": job.body["rid"]})

@@ -41,7 +41,7 @@ class Job:
     route: str
     body: Json
     ending: Ending
-    patience: float
+    timeout: float
     """Seconds from the sending to an abort or a disconnect, unless `events` come first."""
     events: int
     answers: int
@@ -94,10 +94,10 @@ def make_job(scale: Scale, model: str, seed: int, number: int) -> Job:
         body |= _openai_names(options)
     else:
         body |= {"model": model} | _chat(rng, scale, route, family, prompt, output, options)
-    patience, events = rng.expovariate(0.5), rng.randint(1, output)
+    timeout, events = rng.expovariate(0.5), rng.randint(1, output)
     answers, is_exact = options.get("n", 1), options.get("ignore_eos", False)
     pattern = None if route == CHAT else pattern  # A chat may think first.
-    return Job(route, body, ending, patience, events, answers, output, is_exact, pattern)
+    return Job(route, body, ending, timeout, events, answers, output, is_exact, pattern)
 
 
 def _length(rng: random.Random, longest: int) -> int:

@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mk_runtime.errors import StartupError
 from mk_runtime.models.config import read_spec
-from mk_runtime.models.hub import model_folder
-from mk_runtime.models.memory import free_bytes, weight_bytes
+from mk_runtime.models.loader.hub import model_folder
+from mk_runtime.models.loader.memory import free_bytes, weight_bytes
 from mk_runtime.models.spec import ModelSpec
 
 PROMPT_LENGTHS = (20, 63, 200)

@@ -1,8 +1,8 @@
 """Errors that end the server."""
 
+from mk_frontend.errors import StartupError
 
-class StartupError(Exception):
-    """The server cannot start. The message is one sentence that names the cause."""
+__all__ = ["DeviceFault", "StartupError"]
 
 
 class DeviceFault(Exception):

@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from mk_frontend import preflight
-from mk_frontend.errors import LaunchError
 from mk_frontend.flags import Parser, expand_config, parse_flags
 from mk_runtime.errors import StartupError
 from mk_runtime.server_process import ServerProcess, base_url, free_port, stop, tie_to_this_process
@@ -45,7 +44,7 @@ def main(argv: Sequence[str]) -> None:
     try:
         with ExitStack() as processes:
             _launch(argv, processes)
-    except (LaunchError, StartupError) as error:
+    except StartupError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
@@ -60,12 +59,12 @@ def _launch(argv: Sequence[str], processes: ExitStack) -> None:
     add("--gpu-id-step", type=int, default=1, help="between GPUs, from --base-gpu-id on")
     own, rest = parser.parse_known_args(expand_config(argv))
     if min(own.dp_size, own.gpu_id_step) < 1:
-        raise LaunchError("--dp-size and --gpu-id-step must be positive.")
+        raise StartupError("--dp-size and --gpu-id-step must be positive.")
     router_flags, server_flags = _split(rest)
     flags = parse_flags(server_flags, quiet=True)
     host, port, api_key = (flags.server[name] for name in ("host", "port", "api_key"))
     if importlib.util.find_spec("sglang_router") is None:
-        raise LaunchError('The router is not installed: pip install "mk-runtime[router]".')
+        raise StartupError('The router is not installed: pip install "mk-runtime[router]".')
     _check_router_flags(router_flags)
     preflight.check_address(host, port)
 
@@ -113,8 +112,8 @@ def _check_router_flags(words: Sequence[str]) -> None:
     RouterArgs.add_cli_args(parser, use_router_prefix=False)
     try:
         parser.parse_args(words)
-    except LaunchError as error:
-        raise LaunchError(f"In the flags that begin with --router-: {error}") from None
+    except StartupError as error:
+        raise StartupError(f"In the flags that begin with --router-: {error}") from None
 
 
 def _watch(router: subprocess.Popen[bytes], replicas: list[ServerProcess], url: str) -> None:
@@ -125,11 +124,11 @@ def _watch(router: subprocess.Popen[bytes], replicas: list[ServerProcess], url: 
             replicas.remove(replica)
             print(f"The replica at {replica.url} ended; {len(replicas)} left.", file=sys.stderr)
         if not replicas:
-            raise LaunchError("Every replica has ended.")
+            raise StartupError("Every replica has ended.")
         if not announced and (announced := _healthy_workers(url) >= len(replicas)):
             print(f"Router ready at {url}, with {len(replicas)} replicas.", flush=True)
         time.sleep(0.5)
-    raise LaunchError(f"The router ended with status {router.returncode}.")
+    raise StartupError(f"The router ended with status {router.returncode}.")
 
 
 def _healthy_workers(url: str) -> int:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 
 from mk_frontend import preflight
-from mk_frontend.errors import LaunchError
 from mk_frontend.flags import parse_flags
 from mk_runtime.errors import StartupError
 from mk_runtime.startup import prepare
@@ -14,7 +13,7 @@ from mk_runtime.startup import prepare
 def main(argv: Sequence[str]) -> None:
     try:
         _launch(argv)
-    except (LaunchError, StartupError) as error:
+    except StartupError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -6,9 +6,7 @@ from typing import Any
 
 from sglang.lang.backend import runtime_endpoint
 
-from mk_frontend.errors import LaunchError
 from mk_frontend.flags import as_flags, parse_flags
-from mk_runtime.errors import StartupError
 from mk_runtime.server_process import ServerProcess, free_port
 
 
@@ -20,10 +18,7 @@ class Runtime(runtime_endpoint.Runtime):
     def __init__(self, log_level: str = "error", launch_timeout: float = 900, **flags: Any) -> None:
         host = flags.get("host", "127.0.0.1")
         flags = {"log_level": log_level, **flags, "port": flags.get("port") or free_port(host)}
-        try:
-            settings = parse_flags(as_flags(flags), quiet=True).server
-        except LaunchError as error:
-            raise StartupError(str(error)) from None
+        settings = parse_flags(as_flags(flags), quiet=True).server
         self.server_args = SimpleNamespace(**settings)
         self._server = server = ServerProcess(as_flags(flags), host, settings["port"])
         atexit.register(self.shutdown)

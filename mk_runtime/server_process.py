@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mk_frontend.lifeline import die_with
+from mk_frontend.supervisor.die_with_parent import die_with
 from mk_runtime.errors import StartupError
 
 STOP_SECONDS = 20

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mk_frontend import north, preflight
-from mk_frontend.errors import LaunchError
+from mk_frontend import preflight
+from mk_frontend.chat import north
+from mk_frontend.chat.parser_choice import parsers_for, template_text
 from mk_frontend.flags import Flags
 from mk_frontend.messages import Link
 from mk_frontend.options import Options
-from mk_frontend.parser_choice import parsers_for, template_text
 from mk_runtime.errors import StartupError
 from mk_runtime.jit import find_nvcc
 from mk_runtime.models.config import eos_token_ids, read_config, read_spec
-from mk_runtime.models.hub import model_folder
-from mk_runtime.models.shards import stored_tensors
+from mk_runtime.models.loader.hub import model_folder
+from mk_runtime.models.loader.shards import stored_tensors
 
 PARSER_FIELDS = ("reasoning_parser", "tool_call_parser")
 
@@ -32,7 +32,7 @@ def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], Non
     needs_weights = options.load_format != "dummy"
     folder = model_folder(options.model_path, weights=needs_weights, revision=flags.revision)
     if not read_spec(folder).fp8 and options.quantization == "compressed-tensors":
-        raise LaunchError(f"--quantization compressed-tensors: {folder} is not stored that way.")
+        raise StartupError(f"--quantization compressed-tensors: {folder} is not stored that way.")
     eos_token_ids(folder)
     if needs_weights:
         stored_tensors(folder)
@@ -64,9 +64,4 @@ def _choose_parser(asked: str | None, own: str | None) -> str | None:
 def _run_scheduler(options: Options, link: Link) -> None:
     from mk_runtime.scheduler.process import run
 
-    try:
-        run(options, link)
-    except StartupError as error:
-        for note in getattr(error, "__notes__", []):
-            print(note, file=sys.stderr)
-        raise LaunchError(str(error)) from error
+    run(options, link)

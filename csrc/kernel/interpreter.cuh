@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
     reinterpret_cast<uint4*>(shared().zeros)[threadIdx.x] = {};
   if (threadIdx.x < kColumns) shared().position[threadIdx.x] = position;
   if (threadIdx.x < kHeadSize / 2) shared().rope_frequencies[threadIdx.x] = frequency;
-  if (threadIdx.x == 0) shared().faults = step.faults, shared().patience_ticks = step.patience_ticks;
+  if (threadIdx.x == 0) shared().faults = step.faults, shared().timeout_ticks = step.timeout_ticks;
   const unsigned active = __ballot_sync(kWholeWarp, position >= 0);
   if (active == 0) return;
   timeline::calibrate(step, 0);

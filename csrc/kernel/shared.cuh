@@ -46,7 +46,7 @@ struct Workspace {
   Barrier slot_full[kMostSlots], slot_free[kMostSlots];
 
   Fault* faults;
-  int patience_ticks;
+  int timeout_ticks;
 };
 
 constexpr int kSlots = (kSharedBytes - sizeof(Workspace)) / kSlotBytes;

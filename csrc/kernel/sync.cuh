@@ -18,7 +18,7 @@ namespace mk {
 }
 
 // Counts only the ticks that it sees. The clock runs on while another process has the GPU.
-struct Patience {
+struct Timeout {
   int ticks_left;
   unsigned tick = now();
 
@@ -34,8 +34,8 @@ struct Patience {
 MK_DEVICE void await(Barrier& barrier, int parity) {
   if (__builtin_expect(ptx::try_wait(barrier, parity), true)) return;
   // A stuck counter stalls these barriers too. It is the cause, so it gets to report first.
-  for (Patience patience{8 * shared().patience_ticks}; !ptx::try_wait(barrier, parity);)
-    if (patience.has_run_out()) give_up(-1, kNoCounter, 0, 0);
+  for (Timeout timeout{8 * shared().timeout_ticks}; !ptx::try_wait(barrier, parity);)
+    if (timeout.has_run_out()) give_up(-1, kNoCounter, 0, 0);
 }
 
 MK_DEVICE unsigned* counter_at(const Step& step, int counter) {
@@ -44,9 +44,9 @@ MK_DEVICE unsigned* counter_at(const Step& step, int counter) {
 
 MK_DEVICE void await(const Step& step, Wait wait, int task) {
   const unsigned* counter = counter_at(step, wait.counter);
-  Patience patience{shared().patience_ticks};
+  Timeout timeout{shared().timeout_ticks};
   for (unsigned seen; (seen = ptx::load_acquire(counter)) < wait.arrivals;)
-    if (patience.has_run_out()) give_up(task, wait.counter, seen, wait.arrivals);
+    if (timeout.has_run_out()) give_up(task, wait.counter, seen, wait.arrivals);
 }
 
 // Arrives once for the whole warp, after all that its lanes did before.

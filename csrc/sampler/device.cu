@@ -9,7 +9,7 @@
 #include <string>
 #include <utility>
 
-#include "sampler/adjust.cuh"
+#include "sampler/logits_processors.cuh"
 #include "sampler/sample.cuh"
 #include "service/device.h"
 #include "service/forward.h"
@@ -91,14 +91,14 @@ class CudaDevice {
       : binding_(binding),
         rows_(device_memory<MkRow>(binding.columns)),
         staged_rows_(pinned_memory<MkRow>(binding.columns)),
-        staged_tables_(pinned_memory<int32_t>(table_offset(kPools, 0))),
+        staged_tables_(pinned_memory<int32_t>(table_offset(kCacheGroups, 0))),
         results_(pinned_memory<MkResult>(kStepsInFlight * binding.columns)),
-        notes_(device_memory<MkNote>(MK_VOCABULARY)),
+        token_penalties_(device_memory<MkTokenPenalty>(MK_VOCABULARY)),
         states_(device_memory<TokenState>(size_t(binding.columns) * MK_VOCABULARY)),
         masks_(pinned_memory<uint32_t>(size_t(binding.columns) * kMaskWords)),
         histories_(device_memory<int32_t>(drafts() ? binding.columns * history_length() : 1)),
         matches_(device_memory<unsigned>(binding.columns)),
-        guesses_(device_memory<int32_t>(binding.columns)),
+        draft_tokens_(device_memory<int32_t>(binding.columns)),
         step_done_{untimed_event(), untimed_event()} {
     const auto kernel = sample<MK_VOCABULARY>;
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
@@ -110,7 +110,7 @@ class CudaDevice {
 
   MkDevice table{this,
                  guarded<&CudaDevice::load_rows>,
-                 guarded<&CudaDevice::write_notes>,
+                 guarded<&CudaDevice::write_penalties>,
                  guarded<&CudaDevice::write_history>,
                  guarded<&CudaDevice::write_pages>,
                  guarded<&CudaDevice::write_mask>,
@@ -123,10 +123,11 @@ class CudaDevice {
   void load_rows(const MkRow* rows, int count, void* stream) {
     check(cudaSetDevice(binding_.gpu));
     stream_ = static_cast<cudaStream_t>(stream);
-    adjusts_ = scores_ = false;
+    processes_logits_ = scores_ = false;
     for (int index = 0; index < count; ++index) {
       const MkRow& row = rows[index];
-      adjusts_ |= row.masked || row.has_notes || row.position + 1 < row.held_until;
+      processes_logits_ |=
+          row.masked || row.has_penalties || row.position + 1 < row.suppressed_until;
       scores_ |= row.scored_count > 0;
       if (row.masked) write_mask(index, nullptr);
     }
@@ -137,14 +138,14 @@ class CudaDevice {
   }
 
   // A copy from pageable memory has left its source when the call returns.
-  void write_notes(int row, const MkNote* notes, int count) {
+  void write_penalties(int row, const MkTokenPenalty* token_penalties, int count) {
     TokenState* states = states_.get() + size_t(row) * MK_VOCABULARY;
     check(cudaMemsetAsync(states, 0, MK_VOCABULARY * sizeof(TokenState), stream_));
     if (count == 0) return;
-    check(cudaMemcpyAsync(notes_.get(), notes, count * sizeof(MkNote), cudaMemcpyHostToDevice,
-                          stream_));
-    spread_notes<<<blocks_for(count, kAdjustThreads), kAdjustThreads, 0, stream_>>>(notes_.get(),
-                                                                                    count, states);
+    check(cudaMemcpyAsync(token_penalties_.get(), token_penalties, count * sizeof(MkTokenPenalty),
+                          cudaMemcpyHostToDevice, stream_));
+    spread_penalties<<<blocks_for(count, kProcessorThreads), kProcessorThreads, 0, stream_>>>(
+        token_penalties_.get(), count, states);
     check(cudaGetLastError());
   }
 
@@ -182,17 +183,17 @@ class CudaDevice {
     for (int first = 0; first < step.rows * step.positions; first += step.rows) {
       queue_round({rows_.get(), binding_.tokens, binding_.positions, first,
                    binding_.logits + size_t(first) * MK_VOCABULARY, results_of(slot) + first,
-                   histories(), drafts() ? guesses_.get() + first : nullptr},
+                   histories(), drafts() ? draft_tokens_.get() + first : nullptr},
                   step.rows);
     }
     check(cudaEventRecord(step_done_[slot].get(), stream_));
   }
 
   void queue_round(const Round& round, int rows) {
-    if (adjusts_) {
-      const dim3 grid(blocks_for(MK_VOCABULARY, kAdjustTokens), rows);
-      adjust<MK_VOCABULARY>
-          <<<grid, kAdjustThreads, 0, stream_>>>(round, masks_.get(), states_.get());
+    if (processes_logits_) {
+      const dim3 grid(blocks_for(MK_VOCABULARY, kProcessorTokens), rows);
+      process_logits<MK_VOCABULARY>
+          <<<grid, kProcessorThreads, 0, stream_>>>(round, masks_.get(), states_.get());
       check(cudaGetLastError());
     }
     const SamplerLaunch launch(rows, stream_);
@@ -222,7 +223,7 @@ class CudaDevice {
   Histories histories() const { return {histories_.get(), int(history_length())}; }
   Lookup lookup() const {
     return {rows_.get(), binding_.tokens, binding_.positions,
-            histories(), matches_.get(),  guesses_.get()};
+            histories(), matches_.get(),  draft_tokens_.get()};
   }
   size_t table_offset(int pool, int row) const {
     return (size_t(pool) * binding_.columns + row) * binding_.table_pages;
@@ -249,15 +250,15 @@ class CudaDevice {
   Memory<MkRow> staged_rows_;
   Memory<int32_t> staged_tables_;
   Memory<MkResult> results_;
-  Memory<MkNote> notes_;
+  Memory<MkTokenPenalty> token_penalties_;
   Memory<TokenState> states_;
   Memory<uint32_t> masks_;
   Memory<int32_t> histories_;
   Memory<unsigned> matches_;
-  Memory<int32_t> guesses_;
+  Memory<int32_t> draft_tokens_;
   std::array<Event, kStepsInFlight> step_done_;
   cudaStream_t stream_ = nullptr;
-  bool adjusts_ = false;
+  bool processes_logits_ = false;
   bool scores_ = false;
   std::string fault_;
 };

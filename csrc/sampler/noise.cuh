@@ -1,4 +1,4 @@
-// The sampler's random numbers. mk_runtime/forward/sampling.py draws the same ones.
+// The sampler's random numbers. mk_runtime/sampling/sampler.py draws the same ones.
 #pragma once
 
 #include <cstdint>

@@ -1,7 +1,7 @@
 // The launch that ends a step: one cluster a row draws its token, reports it and advances the row.
 #pragma once
 
-#include "sampler/lookup.cuh"
+#include "sampler/prompt_lookup.cuh"
 #include "sampler/slice.cuh"
 #include "service/device.h"
 
@@ -17,7 +17,7 @@ struct Round {
   float* logits;      // From `first_column` on, as are the results.
   MkResult* results;  // In host memory.
   Histories histories;
-  const int32_t* guesses;  // Null without a drafter.
+  const int32_t* draft_tokens;  // Null without a drafter.
 
   // 0 for a row that draws nothing.
   __device__ int position_to_draw(int row) const {
@@ -72,9 +72,9 @@ __device__ inline void advance(const Round& round, int column, int position, int
   if (threadIdx.x != 0) return;
   round.tokens[column] = token;
   round.positions[column] = ends ? -1 : position;
-  if (round.guesses) round.histories.of(column)[position] = token;
+  if (round.draft_tokens) round.histories.of(column)[position] = token;
   MkResult& result = round.results[column];
-  result.guess = round.guesses ? round.guesses[column] : kNoGuess;
+  result.draft_token = round.draft_tokens ? round.draft_tokens[column] : kNoDraft;
   result.token = token;
   result.logprob = logprob;
   result.ended = ends;
@@ -114,12 +114,12 @@ __global__ void __launch_bounds__(kThreads, 1) sample(const __grid_constant__ Ro
   const Tally ranked = rank_tokens(slice, merger, top_count, thread, peak);
 
   if (thread >= kLanes) return;
-  const float log_mass = logf(all.mass);
+  const float lse = logf(all.mass);
   if (thread < top_count) {
     round.results[column].top_tokens[thread] = ranked.token;
-    round.results[column].top_logprobs[thread] = scale.score(ranked.logit) - log_mass;
+    round.results[column].top_logprobs[thread] = scale.score(ranked.logit) - lse;
   }
-  advance(round, column, position, chosen.token, scale.score(chosen.logit) - log_mass, top_count);
+  advance(round, column, position, chosen.token, scale.score(chosen.logit) - lse, top_count);
 }
 
 }  // namespace mk::sampler

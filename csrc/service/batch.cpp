@@ -10,8 +10,8 @@
 namespace mk {
 namespace {
 
-void require(bool holds, int row, const char* problem) {
-  if (!holds) throw std::invalid_argument("Row " + std::to_string(row) + " " + problem + ".");
+void require(bool suppresses, int row, const char* problem) {
+  if (!suppresses) throw std::invalid_argument("Row " + std::to_string(row) + " " + problem + ".");
 }
 
 template <class T>
@@ -19,7 +19,7 @@ bool within(T value, T low, T high) {
   return low <= value && value <= high;
 }
 
-void check_row(const Limits& limits, const MkRow& row, int index) {
+void check_row(const DeviceLimits& limits, const MkRow& row, int index) {
   const int context = limits.table_pages * kTokensPerPage;
   require(within(row.token, 0, limits.vocabulary - 1), index, "has a token outside the vocabulary");
   require(row.position >= 0, index, "has a negative position");
@@ -34,23 +34,26 @@ void check_row(const Limits& limits, const MkRow& row, int index) {
   require(within(row.stop_count, 0, kMaxStopTokens), index, "has too many stop tokens");
 }
 
-void check_adjustments(const Limits& limits, const MkRow& row, const Notes& notes, int index) {
+void check_penalties(const DeviceLimits& limits, const MkRow& row,
+                     const TokenPenalties& token_penalties, int index) {
   const auto is_token = [&](int32_t token) { return within(token, 0, limits.vocabulary - 1); };
-  require(within(row.held_count, 0, kMaxStopTokens), index, "has too many held tokens");
+  require(within(row.suppressed_count, 0, kMaxStopTokens), index, "has too many suppressed tokens");
   require(within(row.scored_count, 0, kMaxScoredTokens), index, "has too many scored tokens");
-  require(std::ranges::all_of(std::span(row.held_tokens, row.held_count), is_token) &&
+  require(std::ranges::all_of(std::span(row.suppressed_tokens, row.suppressed_count), is_token) &&
               std::ranges::all_of(std::span(row.scored_tokens, row.scored_count), is_token) &&
-              std::ranges::all_of(notes, is_token, &MkNote::token),
+              std::ranges::all_of(token_penalties, is_token, &MkTokenPenalty::token),
           index, "names a token outside the vocabulary");
-  if (!row.has_notes) return;
+  if (!row.has_penalties) return;
   require(std::isfinite(row.frequency_penalty + row.presence_penalty + row.repetition_penalty) &&
               row.repetition_penalty > 0,
           index, "has a penalty out of range");
-  require(std::ranges::all_of(notes, [](const MkNote& note) { return std::isfinite(note.bias); }),
+  require(std::ranges::all_of(
+              token_penalties,
+              [](const MkTokenPenalty& penalty) { return std::isfinite(penalty.bias); }),
           index, "has a bias that is not finite");
 }
 
-void check_history(const Limits& limits, const Entry& entry, int index) {
+void check_history(const DeviceLimits& limits, const Entry& entry, int index) {
   if (limits.positions == 1) return;
   const auto is_token = [&](int32_t token) { return within(token, 0, limits.vocabulary - 1); };
   require(std::ssize(entry.history) == entry.row.position + 1 &&
@@ -62,15 +65,15 @@ void check_history(const Limits& limits, const Entry& entry, int index) {
 
 }  // namespace
 
-Batch::Batch(const Limits& limits, std::vector<Entry> entries) : limits_(limits) {
+Batch::Batch(const DeviceLimits& limits, std::vector<Entry> entries) : limits_(limits) {
   require(std::ssize(entries) <= limits.columns, limits.columns, "is past the widest batch");
   for (Entry& entry : entries) {
     const int index = std::ssize(rows_);
     check_row(limits, entry.row, index);
-    check_adjustments(limits, entry.row, entry.notes, index);
+    check_penalties(limits, entry.row, entry.token_penalties, index);
     check_history(limits, entry, index);
     rows_.push_back(entry.row);
-    notes_.push_back(std::move(entry.notes));
+    token_penalties_.push_back(std::move(entry.token_penalties));
     histories_.push_back(std::move(entry.history));
     progress_.push_back({entry.row.position});
     grant(index, std::move(entry.pages));
@@ -79,13 +82,13 @@ Batch::Batch(const Limits& limits, std::vector<Entry> entries) : limits_(limits)
 
 void Batch::grant(int row, Pages pages) {
   require(0 <= row && row < std::ssize(rows_), row, "is not in the batch");
-  for (int pool = 0; pool < kPools; ++pool) {
+  for (int pool = 0; pool < kCacheGroups; ++pool) {
     const int size = limits_.pool_pages[pool];
     if (size == 0) pages[pool].clear();
     const auto in_pool = [size](int32_t page) { return within(page, 0, size - 1); };
     require(std::ranges::all_of(pages[pool], in_pool), row, "has a page outside its pool");
   }
-  for (int pool = 0; pool < kPools; ++pool) {
+  for (int pool = 0; pool < kCacheGroups; ++pool) {
     int& held = progress_[row].pages[pool];
     // No row runs past its table, so pages granted beyond it are never needed.
     const int count = std::min<int64_t>(std::ssize(pages[pool]), limits_.table_pages - held);
@@ -139,11 +142,11 @@ void Batch::read_step(const MkResult* results, std::vector<Token>& tokens) {
   const MkStep& step = steps_[oldest_slot()];
   for (int row = 0; row < step.rows; ++row) {
     Progress& progress = progress_[row];
-    for (int ahead = 0; ahead < step.positions && !progress.ended; ++ahead) {
-      const MkResult& result = results[row + ahead * step.rows];
+    for (int draft_index = 0; draft_index < step.positions && !progress.ended; ++draft_index) {
+      const MkResult& result = results[row + draft_index * step.rows];
       // Bad logits are reported even without the mask, since the row's pages must be scrubbed.
       if (!result.is_drawn || (lacks_mask(row, read_) && !std::isnan(result.logprob))) break;
-      tokens.push_back({row, result, rows_[row].scored_count, ahead});
+      tokens.push_back({row, result, rows_[row].scored_count, draft_index});
       progress.ended = result.ended;
       ++progress.position;
     }
@@ -171,7 +174,7 @@ bool Batch::lacks_mask(int row, int step) const {
 }
 
 bool Batch::has_page(int row, int position) const {
-  for (int pool = 0; pool < kPools; ++pool) {
+  for (int pool = 0; pool < kCacheGroups; ++pool) {
     const bool used = limits_.pool_pages[pool] > 0;
     if (used && position / kTokensPerPage >= progress_[row].pages[pool]) return false;
   }

@@ -11,31 +11,31 @@
 
 namespace mk {
 
-using Pages = std::array<std::vector<int32_t>, kPools>;
-using Notes = std::vector<MkNote>;
+using Pages = std::array<std::vector<int32_t>, kCacheGroups>;
+using TokenPenalties = std::vector<MkTokenPenalty>;
 using Mask = std::vector<uint32_t>;  // An empty one allows every token.
 
 // A row, and what it brings into a batch.
 struct Entry {
   MkRow row;
   Pages pages;
-  Notes notes;
+  TokenPenalties token_penalties;
   std::vector<int32_t> history;  // Empty unless the device drafts.
 };
 
-struct Limits {
+struct DeviceLimits {
   int columns;
   int vocabulary;
-  int table_pages;                     // Entries in a row's page table.
-  std::array<int, kPools> pool_pages;  // 0 for a pool that no layer uses.
-  int positions = 1;                   // Of a row in a step. Above 1, the device drafts.
+  int table_pages;                           // Entries in a row's page table.
+  std::array<int, kCacheGroups> pool_pages;  // 0 for a pool that no layer uses.
+  int positions = 1;                         // Of a row in a step. Above 1, the device drafts.
 };
 
 struct Token {
   int row;
   MkResult result;
   int score_count;
-  int ahead;  // How many tokens the same step gave this row before.
+  int draft_index;  // How many tokens the same step gave this row before.
 };
 
 // Entries of one page table that the device does not have yet.
@@ -51,10 +51,10 @@ struct PageWrite {
 class Batch {
  public:
   Batch() = default;
-  Batch(const Limits& limits, std::vector<Entry> entries);
+  Batch(const DeviceLimits& limits, std::vector<Entry> entries);
 
   const std::vector<MkRow>& rows() const { return rows_; }
-  const Notes& notes(int row) const { return notes_[row]; }
+  const TokenPenalties& token_penalties(int row) const { return token_penalties_[row]; }
   const std::vector<int32_t>& history(int row) const { return histories_[row]; }
 
   void grant(int row, Pages pages);
@@ -86,7 +86,7 @@ class Batch {
     int draft = 0;
     bool ended = false;
     int masks = 0;
-    std::array<int, kPools> pages{};
+    std::array<int, kCacheGroups> pages{};
   };
 
   bool runs_in(int row, int step) const;
@@ -94,9 +94,9 @@ class Batch {
   int furthest_position(int row) const;
   bool has_page(int row, int position) const;
 
-  Limits limits_{};
+  DeviceLimits limits_{};
   std::vector<MkRow> rows_;
-  std::vector<Notes> notes_;
+  std::vector<TokenPenalties> token_penalties_;
   std::vector<std::vector<int32_t>> histories_;
   std::vector<Progress> progress_;
   std::vector<std::pair<int, Mask>> masks_;

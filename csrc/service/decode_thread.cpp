@@ -4,7 +4,7 @@
 
 namespace mk {
 
-DecodeThread::DecodeThread(const MkDevice& device, const Limits& limits)
+DecodeThread::DecodeThread(const MkDevice& device, const DeviceLimits& limits)
     : device_(device), limits_(limits), thread_([this] { run(); }) {}
 
 void DecodeThread::resume(std::vector<Entry> entries, void* stream) {
@@ -41,8 +41,8 @@ std::vector<Token> DecodeThread::poll(std::chrono::duration<double> timeout) {
   // The clock overflows on an endless timeout.
   if (constexpr std::chrono::years longest(1); timeout > longest) timeout = longest;
   Lock lock(mutex_);
-  const auto has_news = [&] { return !tokens_.empty() || fault_ || closed_; };
-  if (timeout.count() > 0) reports_.wait_for(lock, timeout, has_news);
+  const auto has_logged = [&] { return !tokens_.empty() || fault_ || closed_; };
+  if (timeout.count() > 0) reports_.wait_for(lock, timeout, has_logged);
   if (tokens_.empty()) throw_if_faulted();
   return std::exchange(tokens_, {});
 }
@@ -113,8 +113,9 @@ void DecodeThread::load_batch(Lock& lock) {
   const std::vector<MkRow>& rows = batch_.rows();
   call(lock, device_.load_rows, rows.data(), int(rows.size()), stream_);
   for (int row = 0; row < std::ssize(rows); ++row) {
-    const Notes& notes = batch_.notes(row);
-    if (rows[row].has_notes) call(lock, device_.write_notes, row, notes.data(), int(notes.size()));
+    const TokenPenalties& token_penalties = batch_.token_penalties(row);
+    if (rows[row].has_penalties)
+      call(lock, device_.write_penalties, row, token_penalties.data(), int(token_penalties.size()));
     if (limits_.positions == 1) continue;
     call(lock, device_.write_history, row, batch_.history(row).data(), rows[row].position + 1);
   }

@@ -23,7 +23,7 @@ struct DeviceFault : std::runtime_error {
 // tokens from before it have been polled, `resume`, `poll` and `park` all throw it.
 class DecodeThread {
  public:
-  DecodeThread(const MkDevice& device, const Limits& limits);
+  DecodeThread(const MkDevice& device, const DeviceLimits& limits);
   ~DecodeThread() { close(); }
 
   void resume(std::vector<Entry> entries, void* stream);
@@ -48,7 +48,7 @@ class DecodeThread {
   void throw_if_faulted() const;
 
   const MkDevice device_;
-  const Limits limits_;
+  const DeviceLimits limits_;
 
   std::mutex mutex_;  // Guards all below. Never held across a call to the device.
   std::condition_variable orders_;

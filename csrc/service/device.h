@@ -5,13 +5,13 @@
 
 namespace mk {
 
-constexpr int kPools = 2;  // Full and sliding.
+constexpr int kCacheGroups = 2;  // Full and sliding.
 constexpr int kTokensPerPage = 64;
 constexpr int kMaxStopTokens = 64;
 constexpr int kMaxTopLogprobs = 32;
 constexpr int kMaxScoredTokens = 256;
 constexpr int kMaxRows = 32;
-constexpr int kMostPositions = 8;  // Of one row in one step: its own token, and a draft.
+constexpr int kMaxRowPositions = 8;  // Of one row in one step: its own token, and a draft.
 constexpr int kStepsInFlight = 2;
 constexpr int kMaskBits = 32;  // Token t is allowed if bit t % 32 of word t / 32 is set.
 
@@ -34,20 +34,20 @@ struct MkRow {
   int32_t stop_tokens[mk::kMaxStopTokens];
 
   // The rest is for the launches around the sampler. A row of zeros needs none of them.
-  int32_t masked;     // Each step has a mask.
-  int32_t has_notes;  // The penalties and the row's notes apply.
+  int32_t masked;         // Each step has a mask.
+  int32_t has_penalties;  // The penalties and the row's notes apply.
   float frequency_penalty;
   float presence_penalty;
   float repetition_penalty;
-  int32_t held_until;  // The first position for which a held token can be drawn.
-  int32_t held_count;
-  int32_t held_tokens[mk::kMaxStopTokens];
+  int32_t suppressed_until;  // The first position for which a suppressed token can be drawn.
+  int32_t suppressed_count;
+  int32_t suppressed_tokens[mk::kMaxStopTokens];
   int32_t scored_count;
   int32_t scored_tokens[mk::kMaxScoredTokens];
 };
 
 // A token that has a bias, or is in a row's output up to and including `MkRow::token`.
-struct MkNote {
+struct MkTokenPenalty {
   int32_t token;
   int32_t count;
   float bias;
@@ -62,8 +62,8 @@ struct MkStep {
 
 // What a step drew for a column.
 struct MkResult {
-  int32_t is_drawn;  // Not if the row had ended, or has left its draft. The rest is then stale.
-  int32_t guess;     // What the drafter foresaw here, drafted or not, or -1.
+  int32_t is_drawn;     // Not if the row had ended, or has left its draft. The rest is then stale.
+  int32_t draft_token;  // What the drafter foresaw here, drafted or not, or -1.
   int32_t token;
   float logprob;  // NaN when a logit was NaN, or the greatest was infinite.
   int32_t ended;
@@ -80,7 +80,8 @@ struct MkDevice {
   // Starts a batch, behind whatever `stream` holds. Only at first, or after `finish`.
   const char* (*load_rows)(void* context, const MkRow* rows, int count, void* stream);
   // Once for each row that has notes, before the first step. No token comes twice.
-  const char* (*write_notes)(void* context, int row, const MkNote* notes, int count);
+  const char* (*write_penalties)(void* context, int row, const MkTokenPenalty* token_penalties,
+                                 int count);
   // Once for each row, if the device drafts: its tokens up to and including `MkRow::token`.
   const char* (*write_history)(void* context, int row, const int32_t* tokens, int count);
   // Sets `count` entries of a page table from entry `first`. An entry is set once in a batch.

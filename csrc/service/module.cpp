@@ -50,30 +50,32 @@ MkRow to_row(const py::handle& source) {
   row.scored_count = copy_tokens(sampling.attr("scored_tokens"), row.scored_tokens);
   row.masked = source.attr("masked").cast<bool>();
 
-  const py::object adjustment = source.attr("adjustment");
-  if (adjustment.is_none()) return row;
-  row.has_notes = adjustment.attr("penalizes").cast<bool>() || py::len(adjustment.attr("bias")) > 0;
-  row.frequency_penalty = adjustment.attr("frequency_penalty").cast<float>();
-  row.presence_penalty = adjustment.attr("presence_penalty").cast<float>();
-  row.repetition_penalty = adjustment.attr("repetition_penalty").cast<float>();
-  row.held_until = to_int32(adjustment.attr("held_until"));
-  row.held_count = copy_tokens(adjustment.attr("held_tokens"), row.held_tokens);
+  const py::object penalties = source.attr("penalties");
+  if (penalties.is_none()) return row;
+  row.has_penalties =
+      penalties.attr("penalizes").cast<bool>() || py::len(penalties.attr("bias")) > 0;
+  row.frequency_penalty = penalties.attr("frequency_penalty").cast<float>();
+  row.presence_penalty = penalties.attr("presence_penalty").cast<float>();
+  row.repetition_penalty = penalties.attr("repetition_penalty").cast<float>();
+  row.suppressed_until = to_int32(penalties.attr("suppressed_until"));
+  row.suppressed_count = copy_tokens(penalties.attr("suppressed_tokens"), row.suppressed_tokens);
   return row;
 }
 
-// From `Adjustment` in the same file.
-Notes to_notes(const py::handle& adjustment) {
-  if (adjustment.is_none()) return {};
-  std::unordered_map<int32_t, MkNote> by_token;
-  for (const auto [token, count] : py::dict(adjustment.attr("counts"))) {
+// From `Penalties` in the same file.
+TokenPenalties to_token_penalties(const py::handle& penalties) {
+  if (penalties.is_none()) return {};
+  std::unordered_map<int32_t, MkTokenPenalty> by_token;
+  for (const auto [token, count] : py::dict(penalties.attr("counts"))) {
     by_token[to_int32(token)].count = to_int32(count);
   }
-  for (const auto [token, bias] : py::dict(adjustment.attr("bias"))) {
+  for (const auto [token, bias] : py::dict(penalties.attr("bias"))) {
     by_token[to_int32(token)].bias = bias.cast<float>();
   }
-  Notes notes;
-  for (const auto& [token, note] : by_token) notes.push_back({token, note.count, note.bias});
-  return notes;
+  TokenPenalties token_penalties;
+  for (const auto& [token, penalty] : by_token)
+    token_penalties.push_back({token, penalty.count, penalty.bias});
+  return token_penalties;
 }
 
 std::vector<int32_t> to_history(const py::handle& source) {
@@ -93,7 +95,8 @@ void resume(DecodeThread& thread, const py::iterable& sources, uintptr_t stream)
   std::vector<Entry> entries;
   for (const py::handle source : sources) {
     entries.push_back({to_row(source), source.attr("pages").cast<Pages>(),
-                       to_notes(source.attr("adjustment")), to_history(source.attr("history"))});
+                       to_token_penalties(source.attr("penalties")),
+                       to_history(source.attr("history"))});
   }
   thread.resume(std::move(entries), reinterpret_cast<void*>(stream));
 }
@@ -118,15 +121,15 @@ py::list wait_for_tokens(Wait wait) {
     tokens = wait();
   }
   py::list list;
-  for (const auto& [row, result, score_count, ahead] : tokens) {
+  for (const auto& [row, result, score_count, draft_index] : tokens) {
     py::tuple top(result.top_count);
     for (int rank = 0; rank < result.top_count; ++rank) {
       top[rank] = py::make_tuple(result.top_tokens[rank], result.top_logprobs[rank]);
     }
     py::tuple scores(score_count);
     for (int index = 0; index < score_count; ++index) scores[index] = result.scores[index];
-    list.append(
-        py::make_tuple(row, result.token, result.logprob, top, scores, result.guess, ahead));
+    list.append(py::make_tuple(row, result.token, result.logprob, top, scores, result.draft_token,
+                               draft_index));
   }
   return list;
 }
@@ -140,13 +143,13 @@ void translate_fault(std::exception_ptr error) {
 }
 
 std::unique_ptr<DecodeThread> start(uintptr_t device, int columns, int vocabulary, int table_pages,
-                                    std::array<int, kPools> pool_pages, int positions) {
-  if (columns > kMaxRows || positions < 1 || positions > kMostPositions) {
+                                    std::array<int, kCacheGroups> pool_pages, int positions) {
+  if (columns > kMaxRows || positions < 1 || positions > kMaxRowPositions) {
     throw std::invalid_argument("The device has too many columns or positions.");
   }
   return std::make_unique<DecodeThread>(
       *reinterpret_cast<const MkDevice*>(device),
-      Limits{columns, vocabulary, table_pages, pool_pages, positions});
+      DeviceLimits{columns, vocabulary, table_pages, pool_pages, positions});
 }
 
 py::list poll(DecodeThread& thread, double seconds) {
@@ -163,7 +166,7 @@ py::list park(DecodeThread& thread) {
 PYBIND11_MODULE(_service, module) {
   py::register_local_exception_translator(mk::translate_fault);
   module.attr("PAGE_TOKENS") = mk::kTokensPerPage;
-  module.attr("MAX_POSITIONS") = mk::kMostPositions;
+  module.attr("MAX_POSITIONS") = mk::kMaxRowPositions;
   module.attr("MAX_STOP_TOKENS") = mk::kMaxStopTokens;
   module.attr("MAX_TOP_LOGPROBS") = mk::kMaxTopLogprobs;
   module.attr("MAX_SCORED_TOKENS") = mk::kMaxScoredTokens;

@@ -169,7 +169,7 @@ class PageTree:
         self._tree.reset()
         self._allocator.clear()
 
-    def census(self) -> PageTables:
+    def all_pages(self) -> PageTables:
         """Every page that is free or cached, once for each place that holds it. Slow."""
         self._tree.sanity_check()
         pages: PageTables = ByPool([], [])

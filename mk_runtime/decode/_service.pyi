@@ -2,7 +2,8 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from mk_runtime.cache.pools import ByPool
-from mk_runtime.decode.interface import Mask, Row
+from mk_runtime.decode.interface import Row
+from mk_runtime.sampling.params import Mask
 
 PAGE_TOKENS: int
 MAX_POSITIONS: int

@@ -13,7 +13,7 @@ from mk_runtime.jit import SOURCES, Library, build_library
 
 
 @dataclass(frozen=True)
-class Limits:
+class DeviceLimits:
     """The thread lets nothing outside these reach the device."""
 
     columns: int
@@ -31,7 +31,7 @@ class Device(Protocol):
         """Of its `MkDevice`."""
 
     @property
-    def limits(self) -> Limits: ...
+    def limits(self) -> DeviceLimits: ...
 
     def current_stream(self) -> int: ...
 
@@ -43,7 +43,7 @@ class Pools(Protocol):
     def tensors(self) -> ByPool[Tensor]: ...
 
 
-class Forward(Protocol):
+class KernelBuffers(Protocol):
     """What the loop needs of a megakernel."""
 
     @property
@@ -71,7 +71,7 @@ def build_sampler(vocabulary: int) -> Library:
 class CudaDevice:
     """A plain step is a forward pass and one launch of the sampler."""
 
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: KernelBuffers) -> None:
         self._forward = forward  # Keeps alive the memory that the table points at.
         self._gpu = forward.logits.device
         self.limits = _limits_of(forward)
@@ -100,8 +100,8 @@ class CudaDevice:
         self._library.mk_close_device(ctypes.c_void_p(self.address))
 
 
-def _limits_of(forward: Forward) -> Limits:
+def _limits_of(forward: KernelBuffers) -> DeviceLimits:
     vocabulary, table_pages = forward.logits.shape[1], forward.page_tables.shape[2]
     full, sliding = (pool.shape[2] if len(pool) else 0 for pool in forward.pools.tensors)
     pages = ByPool(full, sliding)
-    return Limits(forward.max_columns, vocabulary, table_pages, pages, forward.max_positions)
+    return DeviceLimits(forward.max_columns, vocabulary, table_pages, pages, forward.max_positions)

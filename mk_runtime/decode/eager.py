@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
-from mk_runtime.decode.adjust import adjust
-from mk_runtime.decode.interface import NO_GUESS, Emitted, Mask, Row, Sampled
-from mk_runtime.decode.lookup import guess
+from mk_runtime.decode.interface import Emitted, Row
 from mk_runtime.forward.batch import Chunk
 from mk_runtime.forward.model import Forward
-from mk_runtime.forward.sampling import sample
+from mk_runtime.sampling.logits_processors import process_logits
+from mk_runtime.sampling.params import NO_DRAFT, Mask, Sampled
+from mk_runtime.sampling.sampler import sample
+from mk_runtime.speculative.prompt_lookup import propose
 
 
 class EagerDecoder:
@@ -53,21 +54,25 @@ class EagerDecoder:
         if not self._running or not all(map(self._can_step, self._running)):
             time.sleep(timeout)
             return []
-        guesses = {index: self._guess(index) for index in self._running}
+        draft_tokens = {index: self._draft(index) for index in self._running}
         chunks = [
-            Chunk([row.token, *guesses[index][:-1]], row.position, row.pages)
+            Chunk([row.token, *draft_tokens[index][:-1]], row.position, row.pages)
             for index, row in self._running.items()
         ]
         parts = self._forward.all_logits(chunks).split([len(chunk.tokens) for chunk in chunks])
         following = dict(zip(self._running, parts, strict=True))
         emitted: Emitted = []
-        for ahead in range(max(map(len, parts))):
-            for index, drawn in self._draw({i: logits[ahead] for i, logits in following.items()}):
-                sampled = replace(drawn, guess=guesses[index][ahead], ahead=ahead)
+        for draft_index in range(max(map(len, parts))):
+            for index, drawn in self._draw(
+                {i: logits[draft_index] for i, logits in following.items()}
+            ):
+                sampled = replace(
+                    drawn, draft_token=draft_tokens[index][draft_index], draft_index=draft_index
+                )
                 emitted.append((index, sampled))
                 self._advance(index, sampled)
-                has_more = index in self._running and ahead + 1 < len(guesses[index])
-                if not has_more or sampled.token != sampled.guess:
+                has_more = index in self._running and draft_index + 1 < len(draft_tokens[index])
+                if not has_more or sampled.token != sampled.draft_token:
                     del following[index]
             if not following:
                 break
@@ -86,11 +91,11 @@ class EagerDecoder:
             return False
         return all(row.position // PAGE_TOKENS < len(row.pages[p]) for p in self._pools_in_use)
 
-    def _guess(self, index: int) -> list[int]:
+    def _draft(self, index: int) -> list[int]:
         """One for each of the row's positions in this step. All but the last are its draft."""
         row = self._running[index]
         if self._max_positions == 1 or not row.history:
-            return [NO_GUESS]
+            return [NO_DRAFT]
         positions = min(
             1 if row.masked else 1 + self._draft_limits.get(index, 0),
             self._max_positions,
@@ -98,20 +103,22 @@ class EagerDecoder:
             row.remaining,
             *(len(row.pages[pool]) * PAGE_TOKENS - row.position for pool in self._pools_in_use),
         )
-        return guess(row.history, positions) or [NO_GUESS]
+        return propose(row.history, positions) or [NO_DRAFT]
 
     def _draw(self, logits_by_row: dict[int, Tensor]) -> Emitted:
         rows = [self._running[index] for index in logits_by_row]
         logits = torch.stack(list(logits_by_row.values()))
         for its_logits, index, row in zip(logits, logits_by_row, rows, strict=True):
-            adjust(its_logits, row.adjustment, self._masks.pop(index, None), row.position + 1)
+            process_logits(
+                its_logits, row.penalties, self._masks.pop(index, None), row.position + 1
+            )
         drawn = sample(logits, [row.sampling for row in rows], [row.position + 1 for row in rows])
         return list(zip(logits_by_row, drawn, strict=True))
 
     def _advance(self, index: int, sampled: Sampled) -> None:
         row = self._running[index]
-        if row.adjustment:
-            row.adjustment.count(sampled.token)
+        if row.penalties:
+            row.penalties.count(sampled.token)
         if row.history:
             row.history.append(sampled.token)
         if row.remaining == 1 or sampled.token in row.stop_tokens or math.isnan(sampled.logprob):
@@ -124,5 +131,5 @@ class EagerDecoder:
 
 def _copy(row: Row) -> Row:
     pages = ByPool(list(row.pages.full), list(row.pages.sliding))
-    adjustment = row.adjustment and replace(row.adjustment, counts=row.adjustment.counts.copy())
-    return replace(row, pages=pages, adjustment=adjustment, history=copy(row.history))
+    penalties = row.penalties and replace(row.penalties, counts=row.penalties.counts.copy())
+    return replace(row, pages=pages, penalties=penalties, history=copy(row.history))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from mk_runtime.cache.pools import ByPool
 from mk_runtime.decode._service import DecodeThread
-from mk_runtime.decode.device import CudaDevice, Device, Forward
-from mk_runtime.decode.interface import Emitted, Mask, Row, Sampled
+from mk_runtime.decode.device import CudaDevice, Device, KernelBuffers
+from mk_runtime.decode.interface import Emitted, Row
+from mk_runtime.sampling.params import Mask, Sampled
 
 
 class DeviceDecoder:
@@ -55,7 +56,7 @@ class DeviceDecoder:
 class ThreadedDecoder(DeviceDecoder):
     """The `Decoder` of the megakernel."""
 
-    def __init__(self, megakernel: Forward) -> None:
+    def __init__(self, megakernel: KernelBuffers) -> None:
         super().__init__(CudaDevice(megakernel))
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from mk_runtime.errors import StartupError
-from mk_runtime.forward import plain_ops
+from mk_runtime.forward.attention.paged import HEAD_SIZES, FlashAttention, scratch_bytes
+from mk_runtime.forward.attention.plain import PlainAttention
 from mk_runtime.forward.batch import Chunk
-from mk_runtime.forward.flash_attention import HEAD_SIZES, FlashAttention, scratch_bytes
-from mk_runtime.forward.plain_attention import PlainAttention
+from mk_runtime.forward.ops import plain_ops
 from mk_runtime.jit import find_nvcc
 from mk_runtime.models.spec import ExpertMlp, ModelSpec
 from mk_runtime.models.weights import LayerWeights
@@ -37,7 +37,7 @@ class Ops(Protocol):
         spec: ModelSpec,
         qkv: Tensor,
         qk_norm: Tensor | None,
-        turns: Tensor | None,
+        cos_sin: Tensor | None,
         slots: Tensor,
         keys: Tensor,
         values: Tensor,
@@ -64,7 +64,7 @@ def choose_ops(spec: ModelSpec, dtype: torch.dtype, device: torch.device, plain:
     uneven = any(width % (16 if spec.fp8 else 8) for width in widths)
     if plain or not _is_hopper(device) or dtype != torch.bfloat16 or uneven:
         return plain_ops
-    from mk_runtime.forward import fused_ops  # A CPU build of torch comes without Triton.
+    from mk_runtime.forward.ops import fused_ops  # A CPU build of torch comes without Triton.
 
     return fused_ops
 

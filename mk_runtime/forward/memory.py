@@ -5,11 +5,10 @@ import math
 import torch
 
 from mk_runtime.forward.backends import attention_scratch_bytes
-from mk_runtime.forward.sampling import ROWS_AT_ONCE
 from mk_runtime.models.spec import DenseMlp, ExpertMlp, ModelSpec
+from mk_runtime.sampling.logprobs import LOGIT_ROWS
+from mk_runtime.sampling.sampler import ROWS_AT_ONCE
 
-LOGIT_ROWS = 128
-"""The most rows of logits that the bound allows for at once."""
 _SAMPLER_BYTES_A_LOGIT = 64
 # cuBLAS and CUTLASS keep workspaces of their own.
 _CUDA_LIBRARY_BYTES = 128 << 20

@@ -11,11 +11,12 @@ from mk_runtime.cache.pools import PAGE_TOKENS, ByPool, KvPools
 from mk_runtime.forward import batch
 from mk_runtime.forward.backends import choose_attention, choose_ops
 from mk_runtime.forward.batch import Chunk
-from mk_runtime.forward.memory import LOGIT_ROWS, activation_bytes
-from mk_runtime.forward.plain_ops import add_linear, linear
+from mk_runtime.forward.memory import activation_bytes
+from mk_runtime.forward.ops.plain_ops import add_linear, linear
 from mk_runtime.forward.routing import Routing, route
 from mk_runtime.models.spec import ExpertMlp, ModelSpec
 from mk_runtime.models.weights import Matrix, Weights
+from mk_runtime.sampling.logprobs import LOGIT_ROWS
 
 __all__ = ["Chunk", "Forward", "Routing", "activation_bytes"]
 
@@ -45,13 +46,13 @@ class Forward:
             attention.plan(chunks)
         slots = {pool: batch.kv_slots(chunks, pool, self.device) for pool in self._attention}
         angles = batch.positions(chunks, self.device)[:, None].float() * self._frequencies
-        turns = torch.stack((angles.cos(), angles.sin()), 1) * self.spec.rope.gain
+        cos_sin = torch.stack((angles.cos(), angles.sin()), 1) * self.spec.rope.gain
 
         residual = F.embedding(batch.token_ids(chunks, self.device), self._weights.embedding)
         drops_rows = sum(chunk.output_rows for chunk in chunks) < len(residual)
         for index, layer in enumerate(self._weights.layers):
             normed = self._norm(residual, layer.norm)
-            queries = self._store_kv(index, normed, turns, slots)
+            queries = self._store_kv(index, normed, cos_sin, slots)
             if drops_rows and layer is self._weights.layers[-1]:
                 tails, rows = batch.outputs(chunks, self.device)
                 self._attention[self.spec.layers[index].sliding].plan(tails)
@@ -108,7 +109,7 @@ class Forward:
             tokens = int(tokens * _NEXT_SIZE)
 
     def _store_kv(
-        self, index: int, normed: Tensor, turns: Tensor, slots: dict[bool, Tensor]
+        self, index: int, normed: Tensor, cos_sin: Tensor, slots: dict[bool, Tensor]
     ) -> Tensor:
         """Returns the queries."""
         spec, layer = self.spec.layers[index], self._weights.layers[index]
@@ -116,7 +117,7 @@ class Forward:
             self.spec,
             linear(normed, layer.qkv),
             layer.qk_norm,
-            turns if spec.rotary else None,
+            cos_sin if spec.rotary else None,
             slots[spec.sliding],
             *self._kv[index],
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from mk_runtime.forward.backends import Ops
-from mk_runtime.forward.plain_ops import expert_scores
+from mk_runtime.forward.ops.plain_ops import expert_scores
 from mk_runtime.models.spec import ExpertMlp
 
 

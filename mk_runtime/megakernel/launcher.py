@@ -43,7 +43,7 @@ class Operands:
     """In pinned host memory, which stays readable after a trap."""
     allowed_experts: Tensor | None = None
     """Boolean `[layer, column, expert]`. Tests and benchmarks steer the routing with it."""
-    patience: float = 2.0
+    timeout: float = 2.0
     """About how many seconds a wait on the device may take."""
 
 
@@ -137,5 +137,5 @@ class Launcher:
             full_pool_rows=pools.full.shape[:-1].numel(),
             sliding_pool_rows=pools.sliding.shape[:-1].numel(),
             table_length=state.page_tables.shape[-1],
-            patience_ticks=int(operands.patience * _CYCLES_A_SECOND / layout.TICK_CYCLES),
+            timeout_ticks=int(operands.timeout * _CYCLES_A_SECOND / layout.TICK_CYCLES),
         )

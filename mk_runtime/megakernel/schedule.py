@@ -122,11 +122,11 @@ class _Builder:
             self.spread(task, range(head * each, (head + 1) * each), self._owners_for(head))
         return self.full(counter)
 
-    def on_every_sm(self, task: Task, piece: int, pieces: int) -> None:
-        """One of the `pieces` of each SM's share."""
+    def on_every_sm(self, task: Task, share: int, shares: int) -> None:
+        """One of the `shares` of each SM's share."""
         sms = self.geometry.sms
         for sm in range(sms):
-            self.place(sm, task._replace(first=pieces * sm + piece, parts=pieces * sms))
+            self.place(sm, task._replace(first=shares * sm + share, parts=shares * sms))
 
     def _owners_for(self, kv_head: int) -> range:
         owners = self.geometry.owners

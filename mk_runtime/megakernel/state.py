@@ -28,7 +28,7 @@ class StepState:
     squares: Tensor
     qkv: Tensor
     partials: Tensor
-    log_masses: Tensor
+    lse: Tensor
     """Base 2."""
     attended: Tensor
     activations: Tensor
@@ -56,7 +56,7 @@ class StepState:
             squares=zeros(torch.float32, columns, geometry.squares_stride),
             qkv=zeros(dtype, columns, geometry.qkv_rows),
             partials=zeros(torch.float32, *partials, spec.head_size),
-            log_masses=zeros(torch.float32, *partials),
+            lse=zeros(torch.float32, *partials),
             attended=zeros(dtype, columns, geometry.query_rows),
             activations=zeros(dtype, mlp_rows * columns),
         )

@@ -9,10 +9,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mk_runtime.errors import StartupError
-from mk_runtime.models.memory import allocate_weights
-from mk_runtime.models.shards import StoredTensor, stored_tensors
+from mk_runtime.models.loader.memory import allocate_weights
+from mk_runtime.models.loader.shards import StoredTensor, stored_tensors
+from mk_runtime.models.loader.tensor_names import HEAD, SCALE, named_places
 from mk_runtime.models.spec import ModelSpec
-from mk_runtime.models.tensor_names import HEAD, SCALE, named_places
 from mk_runtime.models.weights import FP8, LEAST_SCALE, Matrix, Weights
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

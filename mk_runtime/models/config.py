@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mk_runtime.errors import StartupError
-from mk_runtime.models import cohere2_moe, llama, quantisation, qwen3, qwen3_moe
+from mk_runtime.models.families import cohere2_moe, llama, qwen3, qwen3_moe
 from mk_runtime.models.fields import Fields
+from mk_runtime.models.quantization import compressed_tensors
 from mk_runtime.models.spec import ModelSpec
 
 _FAMILIES = {"cohere2_moe": cohere2_moe, "llama": llama, "qwen3": qwen3, "qwen3_moe": qwen3_moe}
@@ -29,8 +30,8 @@ def spec_from_config(values: Mapping[str, Any], fp8: bool = False) -> ModelSpec:
         raise config.error("num_key_value_heads", "it must divide num_attention_heads")
     if spec.head_size % 2:
         raise config.error("head_dim", "RoPE needs an even head size")
-    spec = quantisation.as_stored(spec, config)
-    return quantisation.quantised_on_load(spec) if fp8 else spec
+    spec = compressed_tensors.as_stored(spec, config)
+    return compressed_tensors.quantised_on_load(spec) if fp8 else spec
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ collapses onto a few experts, and a tied head predicts the input token again.
 import torch
 from torch import Tensor
 
-from mk_runtime.models.memory import allocate_weights
+from mk_runtime.models.loader.memory import allocate_weights
 from mk_runtime.models.spec import ExpertMlp, ModelSpec
 from mk_runtime.models.weights import Matrix, Weights
 

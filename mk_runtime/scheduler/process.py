@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from mk_frontend.messages import Abort, Continue, Generate, Link, Pause, Ready
+from mk_frontend.messages import Abort, Continue, Generate, Link, Pause, ServerInfo
 from mk_frontend.options import Options
-from mk_runtime.cache.leases import PagedCache
+from mk_runtime.cache.block_tables import PagedCache
 from mk_runtime.cache.pools import PAGE_TOKENS, ByPool, KvPools
 from mk_runtime.cache.sizing import sliding_window
 from mk_runtime.decode.eager import EagerDecoder
@@ -19,20 +19,21 @@ from mk_runtime.decode.interface import Decoder
 from mk_runtime.errors import DeviceFault, StartupError
 from mk_runtime.forward.model import Forward
 from mk_runtime.jit import find_nvcc
-from mk_runtime.megakernel.launch import Megakernel
+from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.models.checkpoint import load_weights
 from mk_runtime.models.config import read_spec
 from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.models.spec import ModelSpec
 from mk_runtime.models.weights import Weights
-from mk_runtime.scheduler.drafts import DraftPolicy, time_steps
-from mk_runtime.scheduler.gauge import LoadGauge
-from mk_runtime.scheduler.limits import GIB, Limits, Memory, choose_limits, size_pools
+from mk_runtime.runner.memory_plan import GIB, BatchLimits, Memory, choose_limits, size_pools
+from mk_runtime.runner.placement import Placement, choose_placement
+from mk_runtime.runner.step_times import time_steps
 from mk_runtime.scheduler.loop import Scheduler
-from mk_runtime.scheduler.pacing import Pacer, PrefillCost
-from mk_runtime.scheduler.placement import Placement, choose_placement
 from mk_runtime.scheduler.prefill import Prefiller
-from mk_runtime.scheduler.rehearsal import rehearse
+from mk_runtime.scheduler.prefill_budget import PrefillCost, PrefillPacer
+from mk_runtime.scheduler.stats import StatsCollector
+from mk_runtime.scheduler.warm_up import warm_up
+from mk_runtime.speculative.lengths import DraftPolicy
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def run(options: Options, link: Link) -> None:
     """Ends only by raising: StartupError, DeviceFault, or the link's SystemExit."""
     with ExitStack() as resources:
         try:
-            scheduler, facts, gauge = _start(options, link, resources)
+            scheduler, info, stats = _start(options, link, resources)
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 "The GPU ran out of memory during start-up, so lower --mem-fraction-static, "
@@ -52,7 +53,7 @@ def run(options: Options, link: Link) -> None:
         # A full collection would otherwise walk every imported module between two tokens.
         gc.collect()
         gc.freeze()
-        link.ready(facts, gauge.read)
+        link.ready(info, stats.read)
         serve(scheduler, link)
 
 
@@ -80,7 +81,7 @@ def serve(scheduler: Scheduler, link: Link) -> None:
 
 def _start(
     options: Options, link: Link, resources: ExitStack
-) -> tuple[Scheduler, Ready, LoadGauge]:
+) -> tuple[Scheduler, ServerInfo, StatsCollector]:
     spec = read_spec(Path(options.model_path), fp8=options.quantization == "fp8")
     placement = choose_placement(options, spec)
     limits = choose_limits(options, spec, placement)
@@ -109,7 +110,7 @@ def _start(
     )
     resources.enter_context(closing(decoder))
 
-    pacer = Pacer(PrefillCost(spec), limits.chunk_tokens, time.monotonic)
+    pacer = PrefillPacer(PrefillCost(spec), limits.chunk_tokens, time.monotonic)
     prefiller = Prefiller(forward, pools)
     scheduler = partial(
         Scheduler, cache, prefiller, decoder, pacer, context, text=link.text, max_rows=limits.rows
@@ -119,8 +120,8 @@ def _start(
     forward.warm_up(limits.chunk_tokens)
     scheduler = partial(scheduler, drafts=_draft_policy(decoder, spec, limits))
     # A CPU has no kernels to load, and would spend seconds on a whole chunk.
-    rehearse(scheduler, spec.vocab_size, limits if placement.on_gpu else Limits(context, 2, 16))
-    facts = Ready(
+    warm_up(scheduler, spec.vocab_size, limits if placement.on_gpu else BatchLimits(context, 2, 16))
+    info = ServerInfo(
         decode_backend=placement.backend,
         device=placement.device.type,
         dtype=str(placement.dtype).removeprefix("torch."),
@@ -138,7 +139,7 @@ def _start(
     )
     serving = scheduler(link.send)
     expert_usage = megakernel.expert_usage if megakernel else None
-    return serving, facts, LoadGauge(serving, spec, placement.device_name, expert_usage, cache)
+    return serving, info, StatsCollector(serving, spec, placement.device_name, expert_usage, cache)
 
 
 def _load_model(options: Options, spec: ModelSpec, placement: Placement) -> Weights:
@@ -153,7 +154,7 @@ def _load_model(options: Options, spec: ModelSpec, placement: Placement) -> Weig
     return weights
 
 
-def _log_pools(pools: KvPools, pages: ByPool[int], context: int, limits: Limits) -> None:
+def _log_pools(pools: KvPools, pages: ByPool[int], context: int, limits: BatchLimits) -> None:
     for name, count, tensor in zip(ByPool._fields, pages, pools.tensors, strict=True):
         if count:
             tokens, gib = count * PAGE_TOKENS, tensor.nbytes / GIB
@@ -162,7 +163,7 @@ def _log_pools(pools: KvPools, pages: ByPool[int], context: int, limits: Limits)
         log.warning("The KV pools limit a request to %d tokens, of %d.", context, limits.context)
 
 
-def _draft_policy(decoder: Decoder, spec: ModelSpec, limits: Limits) -> DraftPolicy | None:
+def _draft_policy(decoder: Decoder, spec: ModelSpec, limits: BatchLimits) -> DraftPolicy | None:
     if limits.positions == 1:
         return None
     seconds = time_steps(decoder, spec.vocab_size)

@@ -4,13 +4,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import islice
 
-from mk_runtime.cache.leases import PagedCache
+from mk_runtime.cache.block_tables import PagedCache
 from mk_runtime.scheduler.request import Request
 
 # Only the front of the queue is reordered, so that a long queue costs no more for each request.
 LOOKAHEAD = 64
-PATIENCE_SECONDS = 10.0
-PATIENCE_CHUNKS = 4
+OVERDUE_SECONDS = 10.0
+OVERDUE_CHUNKS = 4
 
 
 class WaitingQueue:
@@ -54,7 +54,7 @@ class WaitingQueue:
 
 
 def is_overdue(request: Request, now: float) -> bool:
-    return now - request.arrival >= PATIENCE_SECONDS
+    return now - request.arrival >= OVERDUE_SECONDS
 
 
 class PrefillQueue:
@@ -81,7 +81,7 @@ class PrefillQueue:
     def in_order(self) -> list[Request]:
         def rank(request: Request) -> tuple[int, int]:
             chunks = self._left_out[request]
-            return (-chunks if chunks >= PATIENCE_CHUNKS else 0, request.unfilled)
+            return (-chunks if chunks >= OVERDUE_CHUNKS else 0, request.unfilled)
 
         return sorted(self, key=rank)
 

@@ -14,11 +14,11 @@ from mk_frontend.messages import (
     Rejected,
     Stopped,
 )
-from mk_runtime.cache.leases import History, Lease
-from mk_runtime.decode.interface import Adjustment, Mask, Sampled, Sampling
-from mk_runtime.scheduler.drafts import GuessRecord
+from mk_runtime.cache.block_tables import BlockTable, History
+from mk_runtime.sampling.params import Mask, Penalties, Sampled, Sampling
 from mk_runtime.scheduler.stop_patterns import StopPatterns
-from mk_runtime.scheduler.stops import StopStrings
+from mk_runtime.scheduler.stop_strings import StopStrings
+from mk_runtime.speculative.lengths import DraftStats
 
 Detokenize = Callable[[Sequence[int], bool], str]
 
@@ -30,55 +30,57 @@ class Request:
     lease: the request waits again, and its prompt and output so far are prefilled as one.
     """
 
-    lease: Lease
+    block_table: BlockTable
 
     def __init__(
-        self, asked: Generate, max_context: int, text: Detokenize, number: int, arrival: float
+        self, params: Generate, max_context: int, text: Detokenize, number: int, arrival: float
     ) -> None:
-        self.asked = asked
+        self.params = params
         self.number = number
         """Grows with each arrival."""
         self.arrival = arrival
-        self.history = History(array("q", asked.prompt), asked.cache_namespace, asked.system_tokens)
-        self.tokens = self.history.tokens
-        self.final_length = min(len(self.tokens) + asked.max_new_tokens, max_context)
-        self.sampling = Sampling(
-            asked.temperature,
-            asked.top_p,
-            asked.top_k,
-            asked.min_p,
-            asked.seed,
-            asked.top_logprobs,
-            asked.scored_tokens,
+        self.history = History(
+            array("q", params.prompt), params.cache_namespace, params.system_tokens
         )
-        self.adjustment = _adjustment(asked)
-        self.guesses = GuessRecord()
+        self.tokens = self.history.tokens
+        self.final_length = min(len(self.tokens) + params.max_new_tokens, max_context)
+        self.sampling = Sampling(
+            params.temperature,
+            params.top_p,
+            params.top_k,
+            params.min_p,
+            params.seed,
+            params.top_logprobs,
+            params.scored_tokens,
+        )
+        self.penalties = _penalties(params)
+        self.draft_stats = DraftStats()
         self.steps = 0
         """The passes that have given it a token."""
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens = 0
         self.retractions = 0
         self.finish: Finish | None = None
-        self.spoiled = False
+        self.non_finite = False
         """Its own pages may hold values that are not finite."""
 
         self._logprobs: list[Logprob] = []
         self._sent = 0
         self._stops = None
-        if stops := [stop for stop in asked.stop_strings if stop]:
+        if stops := [stop for stop in params.stop_strings if stop]:
             self._stops = StopStrings(
-                stops, self.tokens, lambda tokens: text(tokens, asked.skip_special_tokens)
+                stops, self.tokens, lambda tokens: text(tokens, params.skip_special_tokens)
             )
         self._patterns = None
-        if asked.stop_patterns:
+        if params.stop_patterns:
             self._patterns = StopPatterns(
-                asked.stop_patterns, self.tokens, lambda tokens: text(tokens, False)
+                params.stop_patterns, self.tokens, lambda tokens: text(tokens, False)
             )
 
     @property
     def unscored(self) -> range:
         """The prompt positions whose logprobs are still wanted."""
-        first = self.asked.prompt_logprobs_from
+        first = self.params.prompt_logprobs_from
         if first is None:
             return range(0)
         return range(first + len(self.prompt_logprobs), self.history.prompt_length)
@@ -90,31 +92,31 @@ class Request:
 
     @property
     def unfilled(self) -> int:
-        return len(self.tokens) - self.lease.filled
+        return len(self.tokens) - self.block_table.filled
 
     @property
     def mask(self) -> Mask:
-        return self.asked.constraint.mask if self.asked.constraint else None
+        return self.params.constraint.mask if self.params.constraint else None
 
     def accept(self, sampled: Sampled) -> None:
         """Take the next token. The decoder runs on past a stop string or an abort, in vain."""
         if math.isnan(sampled.logprob):
-            self.spoil()
+            self.fail_non_finite()
         if self.finish is not None:
             return
         if len(self.tokens) < self.final_length:
             self.tokens.append(sampled.token)
-            self.steps += sampled.ahead == 0
-            if self.asked.logprobs:
+            self.steps += sampled.draft_index == 0
+            if self.params.logprobs:
                 self._logprobs.append(Logprob(sampled.logprob, sampled.top, sampled.scores))
-            if self.adjustment:
-                self.adjustment.count(sampled.token)
+            if self.penalties:
+                self.penalties.count(sampled.token)
             self.finish = self._stop_at(sampled.token)
         if self.finish is None and len(self.tokens) == self.final_length:
             self.finish = ReachedLength()
 
-    def spoil(self) -> None:
-        self.spoiled = True
+    def fail_non_finite(self) -> None:
+        self.non_finite = True
         self.finish = self.finish or Failed("The model's logits for this request were not finite.")
 
     def take_output(self) -> Output | None:
@@ -124,11 +126,11 @@ class Request:
         if self.finish is None:
             if self._stops:
                 ready = self._stops.safe_tokens
-            if not self.asked.stream or ready == self._sent:
+            if not self.params.stream or ready == self._sent:
                 return None
         sent, self._sent = self._sent, ready
         return Output(
-            self.asked.id,
+            self.params.id,
             self.tokens[start + sent : start + ready].tolist(),
             self._logprobs[sent:ready],
             () if sent or self.unscored else self.prompt_logprobs,
@@ -138,7 +140,7 @@ class Request:
         )
 
     def _stop_at(self, token: int) -> Finish | None:
-        if token in self.asked.stop_tokens:
+        if token in self.params.stop_tokens:
             return Stopped(token)
         if self._stops and (stop := self._stops.feed(token)):
             return Stopped(stop)
@@ -147,16 +149,16 @@ class Request:
                 return Stopped(pattern)
         except TimeoutError:
             return Rejected("stop_regex takes too long to search for in this output.")
-        return self.asked.constraint.accept(token) if self.asked.constraint else None
+        return self.params.constraint.accept(token) if self.params.constraint else None
 
 
-def _adjustment(asked: Generate) -> Adjustment | None:
-    adjustment = Adjustment(
-        asked.frequency_penalty,
-        asked.presence_penalty,
-        asked.repetition_penalty,
-        asked.logit_bias,
-        asked.held_tokens,
-        held_until=len(asked.prompt) + asked.min_new_tokens,
+def _penalties(params: Generate) -> Penalties | None:
+    penalties = Penalties(
+        params.frequency_penalty,
+        params.presence_penalty,
+        params.repetition_penalty,
+        params.logit_bias,
+        params.suppressed_tokens,
+        suppressed_until=len(params.prompt) + params.min_new_tokens,
     )
-    return adjustment if adjustment.penalizes or asked.logit_bias or asked.min_new_tokens else None
+    return penalties if penalties.penalizes or params.logit_bias or params.min_new_tokens else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import regex
 
 from mk_frontend.patterns import compile_pattern
-from mk_runtime.scheduler.stops import Speller
+from mk_runtime.scheduler.stop_strings import Speller
 
 # The searches run on the scheduler's loop, so a request earns their time token by token.
 SECONDS_A_TOKEN = 0.0005

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import sglang.srt.entrypoints.engine as sglang_engine
 
-from mk_frontend import children
 from mk_frontend.options import Options
-from mk_frontend.processes import Processes
+from mk_frontend.supervisor import children
+from mk_frontend.supervisor.processes import Processes
 
 SERVED = frozenset({
     "async_generate", "flush_cache", "freeze_gc", "generate", "get_all_child_pids",

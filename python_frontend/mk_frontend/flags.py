@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from mk_frontend.errors import LaunchError
+from mk_frontend.errors import StartupError
 from mk_frontend.limits import DEFAULT_QUEUED_REQUESTS
 from mk_frontend.options import Options
 from mk_frontend.other_flags import check_other_flags
@@ -36,7 +36,7 @@ def parse_flags(argv: Sequence[str], quiet: bool = False) -> Flags:
 
     values = vars(parsed)
     if values.pop("config") is not None:
-        raise LaunchError("--config must be written in full, and not inside a config file.")
+        raise StartupError("--config must be written in full, and not inside a config file.")
     for name in ("device", "dtype", "decode_backend"):
         if values[name] == "auto":
             values[name] = None
@@ -72,15 +72,15 @@ def expand_config(argv: Sequence[str]) -> list[str]:
         values = yaml.safe_load(found.config.read_bytes())
     except (OSError, yaml.YAMLError) as error:
         reason = " ".join(str(error).split())
-        raise LaunchError(f"Cannot read --config {found.config}: {reason}.") from None
+        raise StartupError(f"Cannot read --config {found.config}: {reason}.") from None
     if not isinstance(values, dict):
-        raise LaunchError(f"--config {found.config} must map the names of flags to their values.")
+        raise StartupError(f"--config {found.config} must map the names of flags to their values.")
     return [*as_flags(values), *rest]
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise LaunchError(f"{message.removeprefix('argument ')}.")
+        raise StartupError(f"{message.removeprefix('argument ')}.")
 
 
 def _number(kind: type, wanted: str, accept: Callable[[Any], bool]) -> Callable[[str], Any]:

@@ -25,7 +25,7 @@ class Generate:
     """A request that has passed the frontend's checks.
 
     Every id is within the vocabulary, the prompt is not empty, and prompt and output together fit
-    `Ready.max_context`.
+    `ServerInfo.max_context`.
     """
 
     id: str
@@ -45,7 +45,7 @@ class Generate:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_new_tokens: int = 0
-    held_tokens: frozenset[int] = frozenset()
+    suppressed_tokens: frozenset[int] = frozenset()
     """Cannot be among the first `min_new_tokens`."""
     constraint: Constraint | None = None
     stop_tokens: frozenset[int] = frozenset()
@@ -159,7 +159,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Ready:
+class ServerInfo:
     """What the scheduler settled on, for the request checks, the log and `/server_info`."""
 
     decode_backend: str
@@ -178,7 +178,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Load:
+class SchedulerStats:
     running: int = 0
     waiting: int = 0
     used_tokens: int = 0
@@ -200,7 +200,7 @@ class Load:
 class Link(Protocol):
     """The scheduler's end of the frontend. It answers control messages and health checks itself."""
 
-    def ready(self, facts: Ready, load: Callable[[], Load]) -> None:
+    def ready(self, info: ServerInfo, load: Callable[[], SchedulerStats]) -> None:
         """Open the server. Once, before anything else. `receive` calls `load` when it needs it."""
 
     def receive(self, timeout: float) -> list[Incoming]:

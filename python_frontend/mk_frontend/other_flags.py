@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Sequence
 
-from mk_frontend.errors import LaunchError
+from mk_frontend.errors import StartupError
 
 # Accepted with the one value that describes this engine.
 FIXED = {
@@ -58,14 +58,14 @@ def check_other_flags(words: Sequence[str]) -> list[str]:
     refused: list[str] = []
     for name, value in _flags(words):
         if name in FIXED and value != FIXED[name]:
-            raise LaunchError(
+            raise StartupError(
                 f"{name} {value} is not supported: it must be {FIXED[name]}.{HINTS.get(name, '')}"
             )
         if name not in FIXED:
             is_ignored = any(fnmatch.fnmatchcase(name, pattern) for pattern in IGNORED)
             (ignored if is_ignored else refused).append(name)
     if refused:
-        raise LaunchError(f"This server does not support {', '.join(refused)} (see --help).")
+        raise StartupError(f"This server does not support {', '.join(refused)} (see --help).")
     return ignored
 
 

@@ -4,7 +4,7 @@ import json
 import socket
 from pathlib import Path
 
-from mk_frontend.errors import LaunchError
+from mk_frontend.errors import StartupError
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -15,7 +15,7 @@ def check_address(host: str, port: int) -> None:
         socket.create_server((host, port), family=family).close()
     except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
         reason = str(getattr(error, "strerror", None) or error).split(" (while")[0]
-        raise LaunchError(f"Cannot listen on --host {host} --port {port}: {reason}.") from None
+        raise StartupError(f"Cannot listen on --host {host} --port {port}: {reason}.") from None
 
 
 def check_model_files(folder: Path) -> None:
@@ -24,7 +24,7 @@ def check_model_files(folder: Path) -> None:
 
 def check_tokenizer_files(folder: Path) -> None:
     if not any((folder / name).is_file() for name in VOCABULARY_FILES):
-        raise LaunchError(
+        raise StartupError(
             f"{folder} has no tokenizer.json, so give a folder that has one with "
             "--tokenizer-path, or serve token ids with --skip-tokenizer-init."
         )
@@ -38,4 +38,4 @@ def _check_json(folder: Path, *names: str) -> None:
             if path.exists():
                 json.loads(path.read_text(encoding="utf-8"))
         except (OSError, ValueError, RecursionError) as error:
-            raise LaunchError(f"transformers cannot read {path}: {error}.") from None
+            raise StartupError(f"transformers cannot read {path}: {error}.") from None

@@ -15,13 +15,17 @@ from sglang.srt.entrypoints import http_server
 from sglang.srt.managers.tokenizer_manager import ServerStatus
 from sglang.srt.server_args import ServerArgs
 
-from mk_frontend import children, forced_calls, preflight, request_log, responses
-from mk_frontend.north import PARSER_NAME
-from mk_frontend.north.install import install_chat_handlers
+from mk_frontend import preflight
+from mk_frontend.chat.north import PARSER_NAME
+from mk_frontend.errors import one_sentence
+from mk_frontend.http import log_filter
+from mk_frontend.http.routes import install_routes
 from mk_frontend.options import Options
-from mk_frontend.processes import Processes
-from mk_frontend.routes import install_routes
-from mk_frontend.shutdown import Shutdown
+from mk_frontend.sglang_compat import forced_calls, responses
+from mk_frontend.sglang_compat.north_install import install_chat_handlers
+from mk_frontend.supervisor import children
+from mk_frontend.supervisor.processes import Processes
+from mk_frontend.supervisor.shutdown import Shutdown
 
 WARM_UP_SECONDS = 600
 LISTENING_WITHIN_SECONDS = 60
@@ -35,7 +39,7 @@ def serve(options: Options, settings: Mapping[str, Any], scheduler: children.Sch
         install_routes(processes.server_info)
         forced_calls.install()
         responses.install()
-        request_log.install()
+        log_filter.install()
         http_server.app.add_middleware(shutdown.middleware)
         if settings.get("reasoning_parser") == PARSER_NAME:
             install_chat_handlers()
@@ -75,7 +79,7 @@ def _warm_up(processes: Processes, shutdown: Shutdown, server_args: ServerArgs) 
             is_early = isinstance(getattr(error, "reason", None), ConnectionRefusedError)
             time.sleep(0.1)
             if not shutdown.has_begun and not (is_early and time.monotonic() < deadline):
-                processes.fail(children.one_sentence(error, "The first request failed"))
+                processes.fail(one_sentence(error, "The first request failed"))
     return False
 
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
-from mk_runtime.decode.interface import Row, Sampling
+from mk_runtime.decode.interface import Row
+from mk_runtime.sampling.params import Sampling
 
-PATIENCE = 60
+TIMEOUT = 60
 
 
 def row(
@@ -18,7 +19,7 @@ def row(
     remaining=1,
     stop_tokens=(),
     pages=None,
-    adjustment=None,
+    penalties=None,
     masked=False,
     **sampling,
 ):
@@ -32,7 +33,7 @@ def row(
         frozenset(stop_tokens),
         Sampling(**sampling),
         pages,
-        adjustment,
+        penalties,
         masked,
     )
 
@@ -45,7 +46,7 @@ def as_mask(allowed):
 
 def collect(decoder, count):
     emitted = []
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while len(emitted) < count:
         assert time.monotonic() < deadline, f"only {len(emitted)} of {count} tokens came"
         emitted += decoder.poll(0.1)
@@ -110,7 +111,7 @@ def check_random_schedule(decoder, next_token, random, vocabulary, pool_pages):
             assert sequence.tokens == sequence.expected[: len(sequence.tokens)]
 
     waiting, batch = [Sequence() for _ in range(20)], []
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while waiting or batch:
         assert time.monotonic() < deadline, "the batch is stuck"
         batch += [

@@ -50,7 +50,7 @@ class Device {
 
   MkDevice table{this,
                  entry<&Device::load_rows>,
-                 entry<&Device::write_notes>,
+                 entry<&Device::write_penalties>,
                  entry<&Device::write_history>,
                  entry<&Device::write_pages>,
                  entry<&Device::write_mask>,
@@ -84,8 +84,10 @@ class Device {
     return nullptr;
   }
 
-  const char* write_notes(int row, const MkNote* notes, int count) {
-    enqueue([=, this, notes = std::vector(notes, notes + count)] { notes_.at(row) = notes; });
+  const char* write_penalties(int row, const MkTokenPenalty* token_penalties, int count) {
+    enqueue([=, this, token_penalties = std::vector(token_penalties, token_penalties + count)] {
+      token_penalties_.at(row) = token_penalties;
+    });
     return nullptr;
   }
 
@@ -145,8 +147,8 @@ class Device {
       const int draft = step.drafts[index], accepted = random_() % (draft + 1);
       if (draft >= step.positions || (row.masked && draft > 0)) return fail("a draft is too long");
       page(0, index, std::min(row.position + draft, row.end_position - 1));
-      for (int ahead = 0; ahead <= accepted && row.position >= 0; ++ahead)
-        advance(index, row, results_[slot][index + ahead * step.rows]);
+      for (int draft_index = 0; draft_index <= accepted && row.position >= 0; ++draft_index)
+        advance(index, row, results_[slot][index + draft_index * step.rows]);
     }
   }
 
@@ -162,16 +164,16 @@ class Device {
       result.top_logprobs[rank] = -float(rank);
     }
     for (int index = 0; index < row.scored_count; ++index) {
-      result.scores[index] = row.has_notes ? score(column, row.scored_tokens[index]) : 0;
+      result.scores[index] = row.has_penalties ? score(column, row.scored_tokens[index]) : 0;
     }
     if (result.ended) row.position = -1;
   }
 
   // Shows what the device was told of a token.
   float score(int column, int token) const {
-    const auto note = std::ranges::find(notes_[column], token, &MkNote::token);
-    if (note == notes_[column].end()) return 0;
-    return note->bias - note->count * rows_[column].frequency_penalty;
+    const auto penalty = std::ranges::find(token_penalties_[column], token, &MkTokenPenalty::token);
+    if (penalty == token_penalties_[column].end()) return 0;
+    return penalty->bias - penalty->count * rows_[column].frequency_penalty;
   }
 
   int page(int pool, int column, int position) {
@@ -224,9 +226,9 @@ class Device {
   const int failing_step_;
   const bool sliding_;
   std::vector<MkRow> rows_;
-  std::array<std::vector<MkNote>, kRows> notes_;
+  std::array<std::vector<MkTokenPenalty>, kRows> token_penalties_;
   std::array<std::array<uint32_t, kMaskWords>, kRows> masks_{};
-  std::array<std::array<std::vector<int32_t>, kRows>, mk::kPools> tables_;
+  std::array<std::array<std::vector<int32_t>, kRows>, mk::kCacheGroups> tables_;
   std::array<std::array<MkResult, kRows>, mk::kStepsInFlight> results_{};
 
   // The caller's own.

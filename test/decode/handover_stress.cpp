@@ -8,7 +8,7 @@
 namespace {
 
 constexpr int kPoolPages = 1000;
-constexpr mk::Limits kLimits{
+constexpr mk::DeviceLimits kLimits{
     fake::kRows, fake::kVocabulary, fake::kTablePages, {kPoolPages, kPoolPages}, 4};
 
 class Schedule {
@@ -34,8 +34,8 @@ class Schedule {
  private:
   int below(int bound) { return random_() % bound; }
 
-  void expect(bool holds, const char* problem) const {
-    if (holds) return;
+  void expect(bool suppresses, const char* problem) const {
+    if (suppresses) return;
     std::printf("seed %u: %s\n", seed_, problem);
     std::exit(1);
   }
@@ -82,7 +82,7 @@ class Schedule {
       row.stop_count = below(2);
       row.stop_tokens[0] = below(fake::kVocabulary);
       row.masked = seed_ % 3 > 0 && below(3) == 0;
-      row.has_notes = below(2);
+      row.has_penalties = below(2);
       row.repetition_penalty = 1;
       pages_[index] = {{{below(kPoolPages)}, {below(kPoolPages)}}};
     }
@@ -96,7 +96,7 @@ class Schedule {
   }
 
   void take(const std::vector<mk::Token>& tokens) {
-    for (const auto& [index, result, score_count, ahead] : tokens) {
+    for (const auto& [index, result, score_count, draft_index] : tokens) {
       MkRow& row = rows_.at(index);
       expect(row.position < row.end_position, "a row went on after its end");
       const int entry = row.position++ / mk::kTokensPerPage;

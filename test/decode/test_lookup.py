@@ -9,9 +9,9 @@ import torch
 
 from decode.driving import decode, row
 from decode.toy import TABLE_PAGES, ToyForward
-from mk_runtime.decode.interface import NO_GUESS
-from mk_runtime.decode.lookup import LONGEST_MATCH, SHORTEST_MATCH, guess
 from mk_runtime.decode.threaded import ThreadedDecoder
+from mk_runtime.sampling.params import NO_DRAFT
+from mk_runtime.speculative.prompt_lookup import LONGEST_MATCH, SHORTEST_MATCH, propose
 
 
 def by_definition(tokens, count):
@@ -35,7 +35,7 @@ def histories(count, longest):
 def test_the_host():
     cases = [*histories(300, 8), *histories(300, 200)]
     expected = [by_definition(tokens, 8) for tokens in cases]
-    assert [guess(array("q", tokens), 8) for tokens in cases] == expected
+    assert [propose(array("q", tokens), 8) for tokens in cases] == expected
     assert 100 < expected.count([]) < 500
 
 
@@ -46,4 +46,6 @@ def test_the_gpu(longest):
     cases = list(histories(32, longest))
     rows = [replace(row(each[-1], len(each) - 1), history=array("q", each)) for each in cases]
     drawn = decode(ThreadedDecoder(ToyForward(torch.zeros(1, 97), max_positions=2)), rows)
-    assert [one.guess for (one,) in drawn] == [[*by_definition(c, 1), NO_GUESS][0] for c in cases]
+    assert [one.draft_token for (one,) in drawn] == [
+        [*by_definition(c, 1), NO_DRAFT][0] for c in cases
+    ]

@@ -15,7 +15,7 @@ from decode.driving import check_random_schedule, decode, row
 from decode.toy import COLUMNS, POOL_PAGES, ToyForward, table_row
 from mk_runtime.decode.device import build_sampler
 from mk_runtime.decode.threaded import ThreadedDecoder
-from mk_runtime.forward.sampling import sample
+from mk_runtime.sampling.sampler import sample
 
 pytestmark = pytest.mark.nvcc
 
@@ -132,9 +132,9 @@ def test_a_row_with_bad_logits_ends_alone(place, bad):
     table[:, 0] = 100  # So the token is always 0, and the position alone picks the logits.
     table_row(table, 0, 52)[place] = bad
     rows = [row(0, position, 10, temperature=1.0, top_k=4) for position in (50, 0)]
-    spoiled, healthy = decode(ThreadedDecoder(ToyForward(table)), rows, count=13)
-    assert [math.isnan(sampled.logprob) for sampled in spoiled] == [False, False, True]
-    assert spoiled[-1].token == 0
+    non_finite, healthy = decode(ThreadedDecoder(ToyForward(table)), rows, count=13)
+    assert [math.isnan(sampled.logprob) for sampled in non_finite] == [False, False, True]
+    assert non_finite[-1].token == 0
     assert [math.isnan(sampled.logprob) for sampled in healthy] == [False] * 10
 
 

@@ -18,11 +18,11 @@ from decode.driving import as_mask, check_random_schedule, collect, decode, expe
 from mk_frontend import messages
 from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
 from mk_runtime.decode import _service, interface
-from mk_runtime.decode.device import Limits
-from mk_runtime.decode.interface import Adjustment, Sampled
+from mk_runtime.decode.device import DeviceLimits
 from mk_runtime.decode.threaded import DeviceDecoder
 from mk_runtime.errors import DeviceFault
 from mk_runtime.jit import SOURCES
+from mk_runtime.sampling.params import Penalties, Sampled
 
 HERE = Path(__file__).parent
 COMPILE = ["c++", "-std=c++20", "-pthread", f"-I{SOURCES}"]
@@ -39,7 +39,7 @@ class FakeDevice:
         self.library = library
         self.address = library.open_fake(seed, failing_step, sliding)
         pages = ByPool(POOL_PAGES, POOL_PAGES * sliding)
-        self.limits = Limits(8, VOCABULARY, TABLE_PAGES, pages, positions)
+        self.limits = DeviceLimits(8, VOCABULARY, TABLE_PAGES, pages, positions)
         self.closed = 0
 
     def current_stream(self):
@@ -112,8 +112,8 @@ def test_each_step_is_queued_before_the_last_is_read(start):
 
 def test_counts_and_biases_reach_the_device_and_scores_come_back(start):
     decoder, _ = start()
-    adjustment = Adjustment(0.5, bias={3: 8.0, 4: -1.0}, counts=Counter({3: 2, 5: 3}))
-    rows = [row(), row(adjustment=adjustment, scored_tokens=(5, 4, 3, 6))]
+    penalties = Penalties(0.5, bias={3: 8.0, 4: -1.0}, counts=Counter({3: 2, 5: 3}))
+    rows = [row(), row(penalties=penalties, scored_tokens=(5, 4, 3, 6))]
     assert [each.scores for (each,) in decode(decoder, rows)] == [(), (-1.5, -1.0, 7.0, 0.0)]
 
 
@@ -211,12 +211,12 @@ def test_a_row_runs_to_the_last_position_and_spare_pages_are_dropped(start):
         ([row(stop_tokens=range(65))], "stop tokens"),
         ([row(scored_tokens=(1,) * 257)], "scored tokens"),
         ([row(scored_tokens=(VOCABULARY,))], "vocabulary"),
-        ([row(adjustment=Adjustment(held_tokens=frozenset(range(65))))], "held tokens"),
-        ([row(adjustment=Adjustment(held_tokens=frozenset([-1])))], "vocabulary"),
-        ([row(adjustment=Adjustment(bias={VOCABULARY: 1}))], "vocabulary"),
-        ([row(adjustment=Adjustment(1, counts=Counter([-1])))], "vocabulary"),
-        ([row(adjustment=Adjustment(bias={1: math.nan}))], "bias"),
-        ([row(adjustment=Adjustment(repetition_penalty=0))], "penalty"),
+        ([row(penalties=Penalties(suppressed_tokens=frozenset(range(65))))], "suppressed tokens"),
+        ([row(penalties=Penalties(suppressed_tokens=frozenset([-1])))], "vocabulary"),
+        ([row(penalties=Penalties(bias={VOCABULARY: 1}))], "vocabulary"),
+        ([row(penalties=Penalties(1, counts=Counter([-1])))], "vocabulary"),
+        ([row(penalties=Penalties(bias={1: math.nan}))], "bias"),
+        ([row(penalties=Penalties(repetition_penalty=0))], "penalty"),
         ([row(), row(pages=ByPool([1], [POOL_PAGES]))], "Row 1 has a page"),
         ([row(pages=ByPool([-1], [1]))], "page"),
         ([row()] * 9, "widest"),

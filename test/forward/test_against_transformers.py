@@ -5,13 +5,14 @@ import pytest
 import torch
 
 from mk_runtime.decode.eager import EagerDecoder
-from mk_runtime.decode.interface import Row, Sampling
-from mk_runtime.forward import plain_attention
-from mk_runtime.forward.logprobs import score_tokens
+from mk_runtime.decode.interface import Row
+from mk_runtime.forward.attention import plain
 from mk_runtime.forward.model import Forward
 from mk_runtime.models.checkpoint import load_weights
 from mk_runtime.models.config import read_spec
-from mk_runtime.models.hub import model_folder
+from mk_runtime.models.loader.hub import model_folder
+from mk_runtime.sampling.logprobs import score_tokens
+from mk_runtime.sampling.params import Sampling
 from support.checkpoints import (
     FP8_IGNORES,
     fp8_checkpoints,
@@ -82,8 +83,8 @@ def test_fp8_gives_the_logprobs_of_the_restored_weights(family):
 
 @pytest.mark.parametrize("size", [1, 150])
 def test_attention_over_many_tiles(monkeypatch, size):
-    monkeypatch.setattr(plain_attention, "_TILE_QUERIES", 24)
-    monkeypatch.setattr(plain_attention, "_TILE_KEYS", 56)
+    monkeypatch.setattr(plain, "_TILE_QUERIES", 24)
+    monkeypatch.setattr(plain, "_TILE_KEYS", 56)
     assert_matches_transformers(small_checkpoint(), lambda: size)
 
 
@@ -111,7 +112,7 @@ def test_prompt_logprobs():
     sequences = random_tokens(forward.spec, LENGTHS)
     tokens, expected = sequences[0], reference_logprobs(small_checkpoint(), sequences)[0]
     hidden = forward.hidden([paged.chunk(0, tokens, 0)])
-    scored = score_tokens(forward, hidden[:-1], tokens[1:], top_logprobs=3, token_ids=[7, 5])
+    scored = score_tokens(forward.logits, hidden[:-1], tokens[1:], top_logprobs=3, token_ids=[7, 5])
     assert [each.token for each in scored] == tokens[1:]
     for each, row in zip(scored, expected[:-1], strict=True):
         assert [token for token, _ in each.top] == row.topk(3).indices.tolist()

@@ -6,10 +6,11 @@ import torch
 
 from mk_runtime.cache.pools import ByPool, KvPools
 from mk_runtime.decode.eager import EagerDecoder
-from mk_runtime.decode.interface import Row, Sampling
+from mk_runtime.decode.interface import Row
 from mk_runtime.forward.model import Chunk, Forward
-from mk_runtime.forward.sampling import sample
 from mk_runtime.models.dummy import dummy_weights
+from mk_runtime.sampling.params import Sampling
+from mk_runtime.sampling.sampler import sample
 from support.paged import north_spec
 
 SPEC = north_spec(3, hidden_size=32, intermediate_size=8, vocab_size=300, head_dim=8)

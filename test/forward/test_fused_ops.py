@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mk_runtime.forward import plain_ops
+from mk_runtime.forward.ops import plain_ops
 from mk_runtime.models.dummy import dummy_weights
-from mk_runtime.models.quantisation import quantised_on_load
+from mk_runtime.models.quantization.compressed_tensors import quantised_on_load
 from mk_runtime.models.spec import ExpertMlp, Fp8
 from support.paged import north_spec
 
@@ -23,7 +23,7 @@ runs_triton = (lambda test: test) if INTERPRETED else pytest.mark.gpu
 @pytest.fixture
 def fused_ops():
     torch.manual_seed(0)
-    return importlib.import_module("mk_runtime.forward.fused_ops")
+    return importlib.import_module("mk_runtime.forward.ops.fused_ops")
 
 
 def randn(*shape):
@@ -52,12 +52,12 @@ def test_rotate_and_store(fused_ops, heads, kv_heads, size, pairing, normed):
     spec = replace(spec, rope=replace(spec.rope, pairing=pairing))
     slots = torch.tensor([64, 127, 255, 130, 0], device=DEVICE)
     qkv = randn(5, (heads + 2 * kv_heads) * size)
-    turns = randn(5, 2, size // 2).float() if pairing else None
+    cos_sin = randn(5, 2, size // 2).float() if pairing else None
     qk_norm = randn(2, size) / 2 if normed else None
     expected_cache = randn(2, 4, kv_heads, 64, size)
     cache = expected_cache.clone()
-    expected = plain_ops.rotate_and_store(spec, qkv, qk_norm, turns, slots, *expected_cache)
-    assert_close(fused_ops.rotate_and_store(spec, qkv, qk_norm, turns, slots, *cache), expected)
+    expected = plain_ops.rotate_and_store(spec, qkv, qk_norm, cos_sin, slots, *expected_cache)
+    assert_close(fused_ops.rotate_and_store(spec, qkv, qk_norm, cos_sin, slots, *cache), expected)
     assert_close(cache, expected_cache)
 
 

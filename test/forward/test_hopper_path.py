@@ -9,13 +9,13 @@ import torch
 
 from mk_runtime.cache.pools import ByPool
 from mk_runtime.forward import backends
-from mk_runtime.forward.flash_attention import FlashAttention, faster_backend
-from mk_runtime.forward.logprobs import score_tokens
+from mk_runtime.forward.attention.paged import FlashAttention, faster_backend
+from mk_runtime.forward.attention.plain import PlainAttention
 from mk_runtime.forward.model import Chunk, Forward, Routing, activation_bytes
-from mk_runtime.forward.plain_attention import PlainAttention
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights
-from mk_runtime.models.quantisation import quantised_on_load
+from mk_runtime.models.quantization.compressed_tensors import quantised_on_load
+from mk_runtime.sampling.logprobs import score_tokens
 from support.kernel_rig import OTHERS
 from support.paged import PagedSequences, north_spec, random_tokens
 
@@ -154,7 +154,7 @@ def test_a_pass_does_not_wait_for_the_gpu(weights):
 def test_nothing_compiles_after_the_warm_up(fp8, monkeypatch):
     import triton
 
-    from mk_runtime.forward import expert_kernels, triton_kernels, triton_launch
+    from mk_runtime.forward.ops import expert_kernels, triton_kernels, triton_launch
 
     monkeypatch.setattr(triton_launch, "_compiled", {})
     for kernel in (vars(expert_kernels) | vars(triton_kernels)).values():
@@ -184,6 +184,6 @@ def test_a_chunk_stays_within_its_memory_bound(weights):
     forward = Forward(SPEC, weights, paged.pools)
     forward.warm_up(8192)
     hidden = forward.hidden([paged.chunk(0, tokens, 0)])
-    score_tokens(forward, hidden[:299], tokens[1:300], 32)
+    score_tokens(forward.logits, hidden[:299], tokens[1:300], 32)
     taken = torch.cuda.max_memory_reserved() - before
     assert taken <= activation_bytes(SPEC, torch.bfloat16, CUDA, 8192)

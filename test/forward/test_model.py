@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from mk_runtime.decode.interface import Sampling
-from mk_runtime.forward.logprobs import score_tokens
 from mk_runtime.forward.model import Forward, Routing, activation_bytes
-from mk_runtime.forward.sampling import sample
 from mk_runtime.models.dummy import dummy_weights
+from mk_runtime.sampling.logprobs import score_tokens
+from mk_runtime.sampling.params import Sampling
+from mk_runtime.sampling.sampler import sample
 from support.paged import PagedSequences, north_spec, random_tokens
 
 NARROW = {"hidden_size": 32, "intermediate_size": 8, "num_experts": 8, "num_experts_per_tok": 2}
@@ -61,7 +61,7 @@ def test_memory_stays_within_the_bound(vocab_size, cached, new, dense_width):
 
     def run_score_and_sample():
         hidden = forward.hidden([paged.chunk(0, tokens, cached)])
-        score_tokens(forward, hidden, tokens, top_logprobs=5)
+        score_tokens(forward.logits, hidden, tokens, top_logprobs=5)
         sample(forward.logits(hidden[:128]), [Sampling(1, top_p=0.9)] * 128, range(128))
 
     bound = activation_bytes(spec, torch.float32, torch.device("cpu"), new)

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 import torch
 
-from mk_runtime.decode.interface import Sampling
-from mk_runtime.forward.noise import gumbel_noise, philox
-from mk_runtime.forward.sampling import sample
+from mk_runtime.sampling.noise import gumbel_noise, philox
+from mk_runtime.sampling.params import Sampling
+from mk_runtime.sampling.sampler import sample
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Random123's known answers for philox4x32 with 10 rounds: counter, key, result.

@@ -1,6 +1,6 @@
 import pytest
 
-from mk_frontend.errors import LaunchError
+from mk_frontend.errors import StartupError
 from mk_frontend.flags import as_flags, parse_flags
 from mk_frontend.options import Options
 
@@ -52,12 +52,12 @@ def test_a_pasted_sglang_command(capsys):
     ],
 )
 def test_refused_by_name(line):
-    with pytest.raises(LaunchError, match=line.replace("=", " ").split()[0]):
+    with pytest.raises(StartupError, match=line.replace("=", " ").split()[0]):
         parse(line)
 
 
 def test_a_refused_flag_is_found_among_ignored_ones():
-    with pytest.raises(LaunchError, match=r"support --enable-lora \("):
+    with pytest.raises(StartupError, match=r"support --enable-lora \("):
         parse("--cuda-graph-bs-decode 1 2 4 --enable-lora --max-prefill-tokens -1")
 
 
@@ -85,7 +85,7 @@ def test_the_command_line_overrides_a_config_file(tmp_path):
 )
 def test_a_bad_config_file(tmp_path, content, cause):
     (tmp_path / "server.yaml").write_text(content)
-    with pytest.raises(LaunchError, match=cause):
+    with pytest.raises(StartupError, match=cause):
         parse(f"--config {tmp_path}/server.yaml")
 
 

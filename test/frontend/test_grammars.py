@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from mk_frontend.constraint import GrammarConstraint
-from mk_frontend.grammars import GrammarCompiler, Source
+from mk_frontend.grammar.compiler import GrammarCompiler, Source
+from mk_frontend.grammar.matcher import GrammarConstraint
+from mk_frontend.grammar.sandbox import JobFailed, Sandbox
+from mk_frontend.grammar.thinking import Thinking
 from mk_frontend.messages import Generate, Rejected, Stopped
-from mk_frontend.sandbox import JobFailed, Sandbox
-from mk_frontend.thinking import Thinking
-from mk_runtime.models.hub import model_folder
+from mk_runtime.models.loader.hub import model_folder
 
 VOCABULARY, EOS = 49_152, 2
 SCHEMA = {
@@ -105,7 +105,7 @@ def test_the_grammar_starts_when_thinking_ends(compiler, tokenizer):
 
 
 def test_min_new_tokens_gives_way_only_to_a_grammar_that_must_end(compiler):
-    least = {"min_new_tokens": 4, "held_tokens": frozenset([EOS])}
+    least = {"min_new_tokens": 4, "suppressed_tokens": frozenset([EOS])}
     assert min(len(walk(constrain(compiler, "regex", "7+", **least), s)) for s in range(20)) == 4
     assert len(walk(constrain(compiler, "regex", "77", **least), 0)) == 2
     thinking = constrain(compiler, "regex", "7", think_end=[50], **least)

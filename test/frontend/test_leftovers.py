@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from mk_frontend.errors import LaunchError
-from mk_frontend.run_folder import RunFolder
+from mk_frontend.errors import StartupError
+from mk_frontend.supervisor.run_folder import RunFolder
 from support.servers import alive, wait_until
 
 HOLDS_A_FOLDER = """
 import pathlib, sys, time
-from mk_frontend.run_folder import RunFolder
+from mk_frontend.supervisor.run_folder import RunFolder
 folder = RunFolder(pathlib.Path(sys.argv[1]))
 (folder.path.parent / f"sglang_loads_{folder.path.name}_0a1b2c3d.shm").touch()
 print(folder.path.name, flush=True)
@@ -22,7 +22,7 @@ time.sleep(900)
 # Unpickling the target takes as long as a sleep, as it would take to import SGLang.
 SPAWNS_A_SLOW_CHILD = """
 import multiprocessing, time
-from mk_frontend.lifeline import Tied
+from mk_frontend.supervisor.die_with_parent import Tied
 class Slow:
     def __reduce__(self):
         return exec, ("import os, time; print(os.getpid(), flush=True); time.sleep(900)",)
@@ -76,7 +76,7 @@ def test_servers_that_start_at_once_keep_their_folders(tmp_path):
 
 
 def test_a_missing_shared_memory_folder_is_named(tmp_path):
-    with pytest.raises(LaunchError, match=r"Cannot write to .*shm: No such file"):
+    with pytest.raises(StartupError, match=r"Cannot write to .*shm: No such file"):
         RunFolder(tmp_path / "shm")
 
 

@@ -11,10 +11,10 @@ import zmq
 from sglang.srt.managers import io_struct as io
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from mk_frontend import control, link, loads
-from mk_frontend.messages import Abort, Failed, Load, Output, Ready, Rejected
+from mk_frontend.ipc import control, link, stats
+from mk_frontend.messages import Abort, Failed, Output, Rejected, SchedulerStats, ServerInfo
 
-FACTS = Ready("eager", "cpu", "float32", 100, 50, 640, 64, 8, 128)
+FACTS = ServerInfo("eager", "cpu", "float32", 100, 50, 640, 64, 8, 128)
 SERVED = {
     io.AbortReq,
     io.BatchTokenizedGenerateReqInput,
@@ -51,8 +51,8 @@ def ends(monkeypatch, tmp_path_factory):
     addresses = {f"{name}_ipc_name": f"ipc://{folder}/{name}" for name in kinds}
     ports = SimpleNamespace(instance_id=folder.name, **addresses)
     writer = SimpleNamespace(write=lambda snapshot: None, close=lambda: None)
-    monkeypatch.setattr(loads, "create_load_snapshot_writer", lambda *_, **__: writer)
-    monkeypatch.setattr(loads, "get_observability", lambda: SimpleNamespace(enable_metrics=False))
+    monkeypatch.setattr(stats, "create_load_snapshot_writer", lambda *_, **__: writer)
+    monkeypatch.setattr(stats, "get_observability", lambda: SimpleNamespace(enable_metrics=False))
 
     context = zmq.Context()
     context.rcvtimeo = 30_000
@@ -61,7 +61,7 @@ def ends(monkeypatch, tmp_path_factory):
         socket.bind(addresses[f"{name}_ipc_name"])
     _reader, launcher = multiprocessing.Pipe(duplex=False)
     ours = link.ZmqLink(ports, launcher, tokenizer=None, seed=0)
-    ours.ready(FACTS, Load)
+    ours.ready(FACTS, SchedulerStats)
 
     def deliver(message, socket="scheduler_input"):
         io.sock_send(sockets[socket], message)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mk_frontend import off_loop
+from mk_frontend.sglang_compat import off_loop
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 

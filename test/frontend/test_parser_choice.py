@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mk_frontend.parser_choice import parsers_for, template_text
+from mk_frontend.chat.parser_choice import parsers_for, template_text
 
 PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n"
 CALL = '{"name": "run", "arguments": {"cmd": "ls"}}'

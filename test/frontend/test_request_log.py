@@ -3,12 +3,12 @@
 import pytest
 from sglang.srt.entrypoints.openai.serving_base import logger
 
-from mk_frontend import request_log
+from mk_frontend.http import log_filter
 
 
 @pytest.fixture(autouse=True)
 def installed():
-    request_log.install()
+    log_filter.install()
 
 
 def test_a_fault_keeps_its_traceback(caplog):

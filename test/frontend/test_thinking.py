@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from sglang.srt.managers.schedule_batch import Req
 
-from mk_frontend.thinking import Thinking
+from mk_frontend.grammar.thinking import Thinking
 
 
 def test_the_count_agrees_with_sglang_s():

@@ -9,8 +9,9 @@ from jsonschema import SchemaError
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from mk_frontend import north_template, warm_turns
-from mk_runtime.models.hub import model_folder
+from mk_frontend.chat.north import template as north_template
+from mk_frontend.sglang_compat import warm_turns
+from mk_runtime.models.loader.hub import model_folder
 from support.servers import REPOSITORY, run
 
 NORTH = (REPOSITORY / "test/data/north-chat-template.jinja").read_text()

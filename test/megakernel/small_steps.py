@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from mk_runtime.errors import DeviceFault
 from mk_runtime.megakernel.build import build_kernels
-from mk_runtime.megakernel.launch import Megakernel
+from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.megakernel.launcher import Launcher
 from mk_runtime.megakernel.schedule import BATCH_SIZES
-from mk_runtime.megakernel.synthetic import load_batch
 from mk_runtime.megakernel.tasks import Op, Wait
+from mk_runtime.megakernel.tools.synthetic import load_batch
 from support.kernel_rig import SMALL, SMALL_SEQUENTIAL, Rig
 
 LENGTHS = [700, 0, 63, 149, 5000, *range(17, 17 * 28, 17)]
@@ -25,7 +25,7 @@ def small_kernel(config=SMALL, **options):
 
 def every_size():
     for config in (SMALL, SMALL_SEQUENTIAL):
-        kernel = small_kernel(config, patience=60)
+        kernel = small_kernel(config, timeout=60)
         for columns in BATCH_SIZES:
             kernel.launch(columns)
             kernel.synchronize()
@@ -34,7 +34,7 @@ def every_size():
 
 
 def wrong_count():
-    kernel = small_kernel(patience=0.2)
+    kernel = small_kernel(timeout=0.2)
     schedule = kernel.launcher(1).schedule
     placed = list(schedule.placed)
     at = next(i for i, (sm, task) in enumerate(placed) if (sm, task.op) == (3, Op.DOWN))

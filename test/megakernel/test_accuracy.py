@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mk_runtime.megakernel.geometry import MAX_COLUMNS
-from mk_runtime.megakernel.synthetic import load_batch, only_experts
+from mk_runtime.megakernel.tools.synthetic import load_batch, only_experts
 from support.kernel_bench import Bench
 from support.kernel_rig import FIVE_LAYERS, relative_errors
 

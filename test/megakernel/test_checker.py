@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from mk_runtime.megakernel.checker import check_schedule
 from mk_runtime.megakernel.geometry import Geometry
-from mk_runtime.megakernel.order import ScheduleError
 from mk_runtime.megakernel.schedule import BATCH_SIZES, build_schedule
 from mk_runtime.megakernel.tasks import NO_COUNTER, Op, Wait
+from mk_runtime.megakernel.verify.checker import check_schedule
+from mk_runtime.megakernel.verify.order import ScheduleError
 from mk_runtime.models.config import spec_from_config
 from support.kernel_rig import FIVE_LAYERS, NORTH, OTHERS, SMALL
 

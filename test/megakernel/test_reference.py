@@ -5,11 +5,11 @@ import torch
 
 from mk_runtime.forward.model import Chunk, Forward
 from mk_runtime.megakernel.geometry import Geometry
-from mk_runtime.megakernel.order import legal_order
-from mk_runtime.megakernel.reference import ReferenceInterpreter
 from mk_runtime.megakernel.schedule import build_schedule
 from mk_runtime.megakernel.state import StepState
-from mk_runtime.megakernel.synthetic import load_batch
+from mk_runtime.megakernel.tools.synthetic import load_batch
+from mk_runtime.megakernel.verify.order import legal_order
+from mk_runtime.megakernel.verify.reference import ReferenceInterpreter
 from support.kernel_rig import SMALL, SMALL_SEQUENTIAL, Rig, relative_errors
 
 LENGTHS = [0, 63, 149, 700]

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from megakernel.small_steps import small_kernel
-from mk_runtime.megakernel.difference import first_difference
-from mk_runtime.megakernel.reference import ReferenceInterpreter
-from mk_runtime.megakernel.timeline import Timeline
+from mk_runtime.megakernel.tools.timeline import Timeline
+from mk_runtime.megakernel.verify.difference import first_difference
+from mk_runtime.megakernel.verify.reference import ReferenceInterpreter
 from support.kernel_rig import SMALL_SEQUENTIAL
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]

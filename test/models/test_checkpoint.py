@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mk_runtime.errors import StartupError
-from mk_runtime.models import checkpoint, memory
+from mk_runtime.models import checkpoint
 from mk_runtime.models.config import read_spec, spec_from_config
-from mk_runtime.models.shards import INDEX
-from mk_runtime.models.tensor_names import EMBEDDING, HEAD, named_places
+from mk_runtime.models.loader import memory
+from mk_runtime.models.loader.shards import INDEX
+from mk_runtime.models.loader.tensor_names import EMBEDDING, HEAD, named_places
 from support.checkpoints import SMALL_CONFIGS, small_checkpoint
 from support.paged import all_tensors
 

@@ -8,7 +8,7 @@ import torch
 
 from mk_runtime.errors import StartupError
 from mk_runtime.models.config import eos_token_ids, read_spec, spec_from_config
-from mk_runtime.models.memory import weight_bytes
+from mk_runtime.models.loader.memory import weight_bytes
 from mk_runtime.models.spec import DenseMlp, ExpertMlp
 from support.checkpoints import SMALL_CONFIGS, small_checkpoint
 from support.paged import NORTH, real_config
@@ -154,7 +154,9 @@ def test_eos_ids_come_from_both_files(tmp_path):
 def test_the_early_checks_import_nothing_slow():
     script = f"""
 import sys
-from mk_runtime.models import config, hub, shards
+from mk_runtime.models import config
+from mk_runtime.models.loader import hub
+from mk_runtime.models.loader import shards
 folder = hub.model_folder({str(small_checkpoint())!r}, weights=True)
 config.read_spec(folder), shards.stored_tensors(folder)
 assert not {{"torch", "transformers", "sglang"}} & set(sys.modules)

@@ -5,7 +5,7 @@ import torch
 
 from mk_runtime.forward.model import Forward, Routing
 from mk_runtime.models.dummy import dummy_weights
-from mk_runtime.models.memory import weight_bytes
+from mk_runtime.models.loader.memory import weight_bytes
 from support.paged import PagedSequences, all_tensors, north_spec, random_tokens
 
 # North's depth and experts, at a width that a CPU can run.

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from mk_runtime.errors import StartupError
-from mk_runtime.models.hub import model_folder
+from mk_runtime.models.loader.hub import model_folder
 from support.checkpoints import small_checkpoint
 
 COMMIT = "c" * 40
@@ -74,7 +74,8 @@ def fetch(hub, tmp_path):
         environment = {key: os.environ[key] for key in ("PATH", "PYTHONPATH") if key in os.environ}
         settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
         script = f"""
-from mk_runtime.models import hub, shards
+from mk_runtime.models.loader import hub
+from mk_runtime.models.loader import shards
 try:
     folder = hub.model_folder({name!r}, weights={weights})
     print("found", {weights} and len(shards.stored_tensors(folder)))

@@ -13,9 +13,9 @@ from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 from xgrammar.testing import _is_grammar_accept_string as accepts
 
-from mk_frontend.north import PARSER_NAME
-from mk_frontend.north.markers import Marker
-from mk_frontend.north.parsers import install_parsers
+from mk_frontend.chat.north import PARSER_NAME
+from mk_frontend.chat.north.markers import Marker
+from mk_frontend.sglang_compat.north_parsers import install_parsers
 from support.north_answers import ACTION, END_ACTION, THOUGHT, action, text
 
 install_parsers()
@@ -51,7 +51,7 @@ def whole(output, thinking=True, tools=TOOLS):
 
 def streamed(pieces, thinking=True, tools=TOOLS, finish=True, **options):
     first, second = parsers(thinking, tools, **options)
-    thoughts = [first.parse_stream_chunk(piece) for piece in pieces]
+    thoughts = [first.parse_stream_chunk(segment) for segment in pieces]
     thoughts += [first.parse_stream_end()] if finish else []
     rest = [second.parse_stream_chunk(content) for _, content in thoughts]
     rest += [second.parse_stream_end()] if finish else []

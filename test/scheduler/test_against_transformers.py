@@ -41,14 +41,14 @@ def test_cold_cached_and_preempted_answers_match(family):
     ]
     link = serve(options, rounds)
 
-    assert (link.facts.decode_backend, link.facts.max_context) == ("eager", 768)
+    assert (link.info.decode_backend, link.info.max_context) == ("eager", 768)
     assert link.flush_refusals == [None]
     assert link.outputs["crowded2"].retractions > 0
     assert (link.outputs["cold0"].cached_tokens, link.outputs["warm0"].cached_tokens) == (0, 320)
 
-    asked = [each for batch in rounds for each in batch if isinstance(each, Generate)]
-    sequences = [[*each.prompt, *link.outputs[each.id].tokens] for each in asked]
-    for each, reference in zip(asked, reference_logprobs(folder, sequences), strict=True):
+    params = [each for batch in rounds for each in batch if isinstance(each, Generate)]
+    sequences = [[*each.prompt, *link.outputs[each.id].tokens] for each in params]
+    for each, reference in zip(params, reference_logprobs(folder, sequences), strict=True):
         output, last = link.outputs[each.id], len(each.prompt) - 1
         assert output.finish == ReachedLength()
         assert output.tokens == reference[last:-1].argmax(1).tolist()
@@ -91,12 +91,12 @@ def test_bfloat16_answers_stay_close_through_reuse_and_preemption(device, backen
     ]
     link = serve(options, rounds)
 
-    assert link.facts.decode_backend == backend
+    assert link.info.decode_backend == backend
     assert any(output.retractions for output in link.outputs.values())
     assert link.outputs["warm0"].cached_tokens == 128
-    asked = [each for batch in rounds for each in batch]
-    sequences = [[*each.prompt, *link.outputs[each.id].tokens] for each in asked]
-    for each, reference in zip(asked, reference_logprobs(folder, sequences), strict=True):
+    params = [each for batch in rounds for each in batch]
+    sequences = [[*each.prompt, *link.outputs[each.id].tokens] for each in params]
+    for each, reference in zip(params, reference_logprobs(folder, sequences), strict=True):
         output = link.outputs[each.id]
         expected = reference[len(each.prompt) - 1 :][range(each.max_new_tokens), output.tokens]
         error = (torch.tensor([token.logprob for token in output.logprobs]) - expected).abs()

@@ -58,8 +58,8 @@ def test_a_long_prompt_does_not_starve_behind_short_ones(full, new_tokens):
     bench = Bench(full=full, chunk=64, rows=8)
 
     def keep_short_ones_coming():
-        while bench.scheduler.load().waiting < 4:
-            bench.submit(random_tokens(64, seed=len(bench.asked)), new_tokens)
+        while bench.scheduler.stats().waiting < 4:
+            bench.submit(random_tokens(64, seed=len(bench.params)), new_tokens)
         return bench.now
 
     bench.run_until(lambda: keep_short_ones_coming() > 0.1)

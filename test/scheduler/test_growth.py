@@ -37,7 +37,7 @@ def lines_run(job):
 
 def finish(bench):
     bench.run_until(lambda: bench.scheduler.idle)
-    assert all(bench.answers[name].finish for name in bench.asked)
+    assert all(bench.answers[name].finish for name in bench.params)
 
 
 def distinct_prompts(bench, count):
@@ -54,7 +54,7 @@ def one_system_prompt(bench, count):
 
 def all_aborted(bench, count):
     for name in reversed([bench.submit(random_tokens(70, seed)) for seed in range(count)]):
-        bench.scheduler.load()
+        bench.scheduler.stats()
         bench.scheduler.abort(name)
     finish(bench)
 

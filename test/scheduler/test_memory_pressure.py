@@ -2,7 +2,7 @@
 
 import pytest
 
-from mk_frontend.messages import Aborted, Failed, Load, ReachedLength, Rejected
+from mk_frontend.messages import Aborted, Failed, ReachedLength, Rejected, SchedulerStats
 from support.toy_scheduler import POISON, Bench, random_tokens
 
 
@@ -18,11 +18,13 @@ def test_requests_past_the_batch_size_queue():
     bench = Bench(rows=3)
     names = [bench.submit([seed], max_new_tokens=10) for seed in range(8)]
     bench.scheduler.step()
-    assert bench.scheduler.load() == Load(running=3, waiting=5, used_tokens=192, waiting_tokens=5)
+    assert bench.scheduler.stats() == SchedulerStats(
+        running=3, waiting=5, used_tokens=192, waiting_tokens=5
+    )
     bench.drain()
     assert max(bench.decoder.batch_sizes) == 3
     assert all(bench.check(name).finish == ReachedLength() for name in names)
-    assert bench.scheduler.load() == Load()
+    assert bench.scheduler.stats() == SchedulerStats()
 
 
 @pytest.mark.parametrize("reuse", [True, False])
@@ -92,7 +94,7 @@ def test_an_abort_ends_one_request_and_returns_its_pages(stage, run_ahead):
     bench = Bench(full=10, chunk=64, run_ahead=run_ahead)
     other = bench.submit([1], max_new_tokens=400)
     name = bench.submit(random_tokens(200, seed=0), max_new_tokens=400)
-    bench.run_until(lambda: STAGES[stage](bench.scheduler.load(), bench.answers[name]))
+    bench.run_until(lambda: STAGES[stage](bench.scheduler.stats(), bench.answers[name]))
     bench.scheduler.abort(name)
     assert bench.answers[name].finish == Aborted()
     bench.scheduler.abort(name)

@@ -10,17 +10,17 @@ import torch
 
 from mk_frontend.messages import Generate
 from mk_frontend.options import Options
-from mk_runtime.cache.leases import PagedCache
+from mk_runtime.cache.block_tables import PagedCache
 from mk_runtime.cache.pools import PAGE_TOKENS
 from mk_runtime.cache.sizing import page_bytes
-from mk_runtime.decode.interface import Sampled
 from mk_runtime.errors import StartupError
 from mk_runtime.models.config import spec_from_config
-from mk_runtime.models.memory import weight_bytes
-from mk_runtime.scheduler.limits import GIB, Memory, choose_limits, size_pools
+from mk_runtime.models.loader.memory import weight_bytes
+from mk_runtime.runner.memory_plan import GIB, Memory, choose_limits, size_pools
+from mk_runtime.runner.placement import Placement
+from mk_runtime.sampling.params import Sampled
 from mk_runtime.scheduler.loop import Scheduler
-from mk_runtime.scheduler.pacing import Pacer, PrefillCost
-from mk_runtime.scheduler.placement import Placement
+from mk_runtime.scheduler.prefill_budget import PrefillCost, PrefillPacer
 
 CONFIG = Path(__file__).parents[1] / "data" / "north-mini-code.json"
 NORTH = spec_from_config(json.loads(CONFIG.read_text()))
@@ -50,14 +50,14 @@ class Server:
         self.outputs = defaultdict(list)
         self.batch_sizes = []
         self.cache = PagedCache(pools(), NORTH.window)
-        pacer = Pacer(PrefillCost(NORTH), 8192, lambda: self.now)
+        pacer = PrefillPacer(PrefillCost(NORTH), 8192, lambda: self.now)
         self.scheduler = Scheduler(self.cache, self, self, pacer, 500_000, self.send, None, 32)
 
-    def run(self, pieces):
+    def run(self, slices):
         self.now += 0.001
-        for piece in pieces:
-            if piece.is_last:
-                piece.request.accept(Sampled(1, 0.0))
+        for part in slices:
+            if part.is_last:
+                part.request.accept(Sampled(1, 0.0))
 
     def resume(self, rows):
         self.batch_sizes.append(len(rows))

@@ -24,8 +24,8 @@ def no_gpu(monkeypatch):
 
 
 def test_without_a_gpu_the_log_says_what_runs_and_why(no_gpu, caplog):
-    facts = serve(options(device=None)).facts
-    assert (facts.device, facts.dtype, facts.decode_backend) == ("cpu", "float32", "eager")
+    info = serve(options(device=None)).info
+    assert (info.device, info.dtype, info.decode_backend) == ("cpu", "float32", "eager")
     warnings = " ".join(r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
     assert "runs on the CPU" in warnings
     assert "eager, because the megakernel cannot run here: it needs a Hopper GPU" in warnings
@@ -57,10 +57,10 @@ def test_flags_reach_the_scheduler():
     prompt = list(range(190))
     rounds = [[Generate("a", prompt, 50)], [Generate("b", prompt, 1), Generate("c", [1] * 200, 1)]]
     link = serve(flags, rounds)
-    facts = link.facts
-    assert (facts.dtype, facts.max_context, facts.kv_tokens) == ("bfloat16", 200, 1024)
-    assert (facts.max_running_requests, facts.chunked_prefill_size) == (3, 50)
-    assert facts.details["sliding_kv_tokens"] == 512
+    info = link.info
+    assert (info.dtype, info.max_context, info.kv_tokens) == ("bfloat16", 200, 1024)
+    assert (info.max_running_requests, info.chunked_prefill_size) == (3, 50)
+    assert info.details["sliding_kv_tokens"] == 512
     assert (len(link.outputs["a"].tokens), link.outputs["a"].finish) == (10, ReachedLength())
     assert link.outputs["b"].cached_tokens == 0
     assert isinstance(link.outputs["c"].finish, Rejected)
@@ -73,7 +73,7 @@ def test_a_device_fault_fails_every_open_request_and_ends_the_process(monkeypatc
         raise DeviceFault("SM 7 waited for counter 3.")
 
     class BreaksOnceReady(ScriptedLink):
-        def ready(self, facts, load):
+        def ready(self, info, load):
             monkeypatch.setattr(EagerDecoder, "poll", fault)
             monkeypatch.setattr(EagerDecoder, "close", lambda self: closed.append(self))
 

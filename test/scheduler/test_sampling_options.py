@@ -15,7 +15,7 @@ STOPS = frozenset([0, 1, 2])
 OPTIONS = [
     {"frequency_penalty": 0.25},
     {"presence_penalty": -1.5, "repetition_penalty": 2.0, "logit_bias": {3: -2.0, 9: 1.0}},
-    {"min_new_tokens": 280, "held_tokens": STOPS, "stop_tokens": STOPS},
+    {"min_new_tokens": 280, "suppressed_tokens": STOPS, "stop_tokens": STOPS},
     {},
 ]
 
@@ -36,7 +36,7 @@ def test_options_hold_across_parks_and_preemption(newest, run_ahead):
 @pytest.mark.parametrize("least", [0, 1, 2, 7])
 def test_a_stop_token_comes_as_soon_as_it_may(least):
     stop = frozenset([5])
-    options = {"logit_bias": {5: 50.0}, "stop_tokens": stop, "held_tokens": stop}
+    options = {"logit_bias": {5: 50.0}, "stop_tokens": stop, "suppressed_tokens": stop}
     answer = Bench().generate([1, 2], 20, min_new_tokens=least, **options)
     assert (answer.tokens.index(5), answer.finish) == (least, Stopped(5))
 

@@ -29,8 +29,8 @@ class Traffic:
         bench, roll = self.bench, self.random.random()
         if roll < 0.3:
             bench.submit(**self.new_request())
-        elif roll < 0.35 and bench.asked:
-            name = self.random.choice(list(bench.asked)[-6:])
+        elif roll < 0.35 and bench.params:
+            name = self.random.choice(list(bench.params)[-6:])
             self.aborted.add(name)
             bench.scheduler.abort(name)
         elif roll < 0.37:
@@ -50,8 +50,8 @@ class Traffic:
 
     def new_request(self):
         pick = self.random
-        if self.bench.asked and pick.random() < 0.15:
-            again = pick.choice(list(self.bench.asked.values()))
+        if self.bench.params and pick.random() < 0.15:
+            again = pick.choice(list(self.bench.params.values()))
             return {name: value for name, value in vars(again).items() if name != "id"}
         prompt = self.earlier_text() + self.tokens(pick.choice([0, 1, 30, 64, 200])) or [0]
         request = {
@@ -77,10 +77,10 @@ class Traffic:
 
     def earlier_text(self):
         """A next turn, one without the last answer, a fork, or nothing."""
-        if not self.bench.asked:
+        if not self.bench.params:
             return []
-        name = self.random.choice(list(self.bench.asked))
-        prompt = self.bench.asked[name].prompt
+        name = self.random.choice(list(self.bench.params))
+        prompt = self.bench.params[name].prompt
         whole = prompt + self.bench.answers[name].tokens
         cut = self.random.randrange(len(whole))
         return self.random.choice([whole, prompt, whole[:cut], whole[: cut // 64 * 64], []])
@@ -90,11 +90,11 @@ class Traffic:
 
     def check_answers(self):
         bench = self.bench
-        for name, asked in bench.asked.items():
+        for name, params in bench.params.items():
             finish = bench.answers[name].finish
-            if len(asked.prompt) + bool(asked.max_new_tokens) > bench.scheduler.max_context:
+            if len(params.prompt) + bool(params.max_new_tokens) > bench.scheduler.max_context:
                 assert isinstance(finish, Rejected)
-            elif POISON in asked.prompt:
+            elif POISON in params.prompt:
                 assert isinstance(finish, (Failed, Aborted) if name in self.aborted else Failed)
             elif finish == Aborted():
                 assert name in self.aborted
@@ -111,7 +111,7 @@ class RepetitiveTraffic(Traffic):
         request = super().new_request()
         request["logit_bias"] = {0: 9.0, 1: 6.0}
         request["frequency_penalty"] = self.random.choice([0, 0.02])
-        return request | {"min_new_tokens": 20, "held_tokens": frozenset({1})}
+        return request | {"min_new_tokens": 20, "suppressed_tokens": frozenset({1})}
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -121,7 +121,7 @@ def test_drafts_change_no_answer_and_leave_no_kv_in_the_cache(seed):
         traffic.act()
     traffic.bench.drain()
     traffic.check_answers()
-    assert traffic.bench.scheduler.load().accept_length > 1
+    assert traffic.bench.scheduler.stats().accept_length > 1
 
 
 @pytest.mark.parametrize("seed", range(24))

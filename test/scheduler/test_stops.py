@@ -5,7 +5,7 @@ import random
 import pytest
 
 from mk_frontend.messages import ReachedLength, Stopped
-from mk_runtime.scheduler.stops import StopStrings
+from mk_runtime.scheduler.stop_strings import StopStrings
 from support.toy_scheduler import Bench, text
 
 PIECES = [b"", b"a", b"b", b"ab", b"ba", b"aab", b" ", b"\xc3", b"\xa9", b"\xa9a\xc3", b"\xc3\xa9"]

@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 import pytest
 import requests
 
-from mk_frontend import checks
-from mk_frontend.errors import LaunchError
+from mk_frontend.errors import StartupError
 from mk_frontend.flags import parse_flags
+from mk_frontend.http import validation
 from support.servers import REPOSITORY
 
 PAGE = (REPOSITORY / "docs" / "sglang.md").read_text()
@@ -43,7 +43,7 @@ def test_flags(capsys):
     def outcome(flag):
         try:
             parse_flags(["--model-path", "org/model", f"{flag}=-5"])
-        except LaunchError as error:
+        except StartupError as error:
             if f"does not support {flag} " in str(error):
                 return "refused"
             return "works with this value only" if "is not supported" in str(error) else "works"
@@ -79,7 +79,7 @@ def is_refused(name, **fields):
     request = GenerateReqInput(text="Hi")
     vars(request).update(fields)
     try:
-        checks.check_request(request)
+        validation.check_request(request)
     except (ValueError, TypeError, AttributeError) as error:  # Past the gate, 2 has the wrong type.
         return f"does not support {name}" in str(error)
     return False

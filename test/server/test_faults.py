@@ -17,7 +17,7 @@ from support.faulty_server import (
     outlive_an_engine,
     write_model,
 )
-from support.servers import PATIENCE, alive, wait_until
+from support.servers import TIMEOUT, alive, wait_until
 
 LONG = 60_000
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": LONG}
@@ -207,7 +207,7 @@ def test_sigkill_leaves_no_process_and_the_next_start_removes_its_files(folder, 
 def test_a_signal_during_start_up(folder, ending, status):
     (folder / "fault").write_text("slow start")
     with faulty_server(folder, ready=False) as server:
-        wait_until(lambda: "Waiting." in server.log.read_text(), PATIENCE)
+        wait_until(lambda: "Waiting." in server.log.read_text(), TIMEOUT)
         family = psutil.Process(server.process.pid).children(recursive=True)
         os.killpg(server.process.pid, ending)
         assert server.exit_status() == status
@@ -218,7 +218,7 @@ def test_a_signal_during_start_up(folder, ending, status):
 def test_a_port_that_is_taken_during_start_up(folder):
     (folder / "fault").write_text("slow start")
     with faulty_server(folder, ready=False) as server:
-        wait_until(lambda: "Waiting." in server.log.read_text(), PATIENCE)
+        wait_until(lambda: "Waiting." in server.log.read_text(), TIMEOUT)
         with socket.create_server(("127.0.0.1", int(server.url.rpartition(":")[2]))):
             (folder / "fault").unlink()
             assert server.exit_status() == 1
@@ -237,7 +237,7 @@ def test_start_up_gives_the_url_once_and_last(folder):
 
 def test_an_engine_whose_scheduler_dies_raises_and_the_program_goes_on(folder):
     with forked(folder / "log", outlive_an_engine, folder) as program:
-        program.join(PATIENCE)
+        program.join(TIMEOUT)
         assert program.exitcode == 0
     raised = [line for line in (folder / "log").read_text().splitlines() if "Raised" in line]
     assert len(raised) == 3

@@ -13,7 +13,7 @@ import requests
 from mk_frontend import limits
 from support.faulty_server import faulty_server
 from support.odd_requests import VALID, declared_fields, odd_request
-from support.servers import PATIENCE, run, wait_until
+from support.servers import TIMEOUT, run, wait_until
 
 TINY = {
     "num_hidden_layers": 2,
@@ -45,7 +45,7 @@ def server(tmp_path_factory):
 
 
 def send(server, route, data):
-    return requests.post(server.url + route, data=data, headers=JSON, timeout=PATIENCE)
+    return requests.post(server.url + route, data=data, headers=JSON, timeout=TIMEOUT)
 
 
 def wait_for_open_requests(server, count):
@@ -168,7 +168,7 @@ def test_a_stream_gives_the_same_tokens_beside_refused_requests(server):
 def test_a_client_that_stops_reading_is_dropped_and_one_that_reads_is_not():
     import uvicorn
 
-    from mk_frontend.connections import ImpatientProtocol
+    from mk_frontend.http.slow_clients import StallTimeoutProtocol
 
     async def flood(scope, receive, send):
         await send({"type": "http.response.start", "status": 200})
@@ -187,9 +187,9 @@ def test_a_client_that_stops_reading_is_dropped_and_one_that_reads_is_not():
             return count
 
     ended = []
-    web = uvicorn.Server(uvicorn.Config(flood, http=ImpatientProtocol, lifespan="off"))
+    web = uvicorn.Server(uvicorn.Config(flood, http=StallTimeoutProtocol, lifespan="off"))
     with (
-        mock.patch.object(ImpatientProtocol, "patience", 2),
+        mock.patch.object(StallTimeoutProtocol, "timeout", 2),
         socket.create_server(("127.0.0.1", 0)) as listener,
         ThreadPoolExecutor() as pool,
     ):

@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from support.servers import PATIENCE, Server, alive, command, free_port, run, wait_until
+from support.servers import TIMEOUT, Server, alive, command, free_port, run, wait_until
 
 CHAT = "/v1/chat/completions"
 
@@ -21,14 +21,12 @@ def router(smol_folder, tmp_path_factory):
         launch = command("mk_runtime.launch_router", *flags)
         process = subprocess.Popen(launch, stdout=output, stderr=output)
     try:
-        wait_until(
-            lambda: "Router ready" in log.read_text() or process.poll() is not None, PATIENCE
-        )
+        wait_until(lambda: "Router ready" in log.read_text() or process.poll() is not None, TIMEOUT)
         assert process.poll() is None, log.read_text()
         yield Server(f"http://127.0.0.1:{port}", process, log, {"Authorization": "Bearer key"})
     finally:
         process.terminate()
-        process.wait(PATIENCE)
+        process.wait(TIMEOUT)
         print(log.read_text()[-6000:])
 
 
@@ -94,7 +92,7 @@ def test_requests_go_on_when_a_replica_dies_and_a_signal_ends_the_rest(router):
         next(lines)
         router.process.terminate()
         assert b'"finish_reason":"length"' in b"".join(lines)
-    assert router.process.wait(PATIENCE) == 0
+    assert router.process.wait(TIMEOUT) == 0
     wait_until(lambda: not alive(everyone))
 
 

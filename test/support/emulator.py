@@ -12,7 +12,8 @@ from unittest import mock
 import torch
 
 from mk_runtime.jit import SOURCES, Library
-from mk_runtime.megakernel import build, launch
+from mk_runtime.megakernel import build
+from mk_runtime.megakernel import kernel as kernel_module
 from mk_runtime.megakernel.geometry import LINE_BYTES, Geometry
 from mk_runtime.models.weights import Matrix
 
@@ -49,8 +50,10 @@ def emulated_gpu(sms):
     """Inside it, a `Megakernel` takes tensors on the CPU."""
     with (
         mock.patch.object(build, "build_library", compile_for_host),
-        mock.patch.object(launch, "device_geometry", lambda spec, _: Geometry(spec, sms)),
-        mock.patch.object(launch, "fault_records", lambda _: torch.zeros(2**16, dtype=torch.int32)),
+        mock.patch.object(kernel_module, "device_geometry", lambda spec, _: Geometry(spec, sms)),
+        mock.patch.object(
+            kernel_module, "fault_records", lambda _: torch.zeros(2**16, dtype=torch.int32)
+        ),
         mock.patch("torch.cuda.Stream"),
         mock.patch("torch.cuda.synchronize"),
         mock.patch("torch.cuda.current_stream", lambda _: SimpleNamespace(cuda_stream=None)),

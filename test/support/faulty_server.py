@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from support.checkpoints import small_checkpoint
-from support.servers import PATIENCE, REPOSITORY, Server, free_port, wait_until
+from support.servers import REPOSITORY, TIMEOUT, Server, free_port, wait_until
 
 KERNEL_FAULT = "SM 7 timed out in task 41, waiting for counter 3."
 SLOW_IMPORTS = ["mk_frontend.server", "mk_frontend.engine", "mk_runtime.scheduler.process"]
@@ -81,10 +81,10 @@ class FaultyServer(Server):
         self.folder = folder
 
     def wait_until_ready(self):
-        def has_news():
+        def has_logged():
             return "Ready at" in self.log.read_text() or not self.process.is_alive()
 
-        wait_until(has_news, PATIENCE)
+        wait_until(has_logged, TIMEOUT)
         assert self.process.is_alive()
         self.family = psutil.Process(self.process.pid).children(recursive=True)
         self.files = list(Path("/dev/shm").glob(f"*{self._instance()}*"))
@@ -98,7 +98,7 @@ class FaultyServer(Server):
         (self.folder / "next").rename(self.folder / "fault")
 
     def exit_status(self):
-        self.process.join(PATIENCE)
+        self.process.join(TIMEOUT)
         return self.process.exitcode
 
     def _instance(self):
@@ -145,10 +145,10 @@ def _run(log, target, *arguments):
 def _serve(folder, flags):
     from sglang.srt.managers.detokenizer_manager import DetokenizerManager
 
-    from mk_frontend.link import ZmqLink
-    from mk_frontend.manager import CheckedManager
+    from mk_frontend.ipc.link import ZmqLink
+    from mk_frontend.sglang_compat.manager import CheckedManager
     from mk_runtime import launch_server
-    from mk_runtime.cache.leases import PagedCache
+    from mk_runtime.cache.block_tables import PagedCache
     from mk_runtime.decode.eager import EagerDecoder
     from mk_runtime.errors import DeviceFault
     from mk_runtime.scheduler import process
@@ -195,6 +195,6 @@ def _hang():
 def _wait_in_start_up(folder):
     def wait():
         print("Waiting.", file=sys.stderr, flush=True)
-        wait_until(lambda: not (folder / "fault").exists(), PATIENCE)
+        wait_until(lambda: not (folder / "fault").exists(), TIMEOUT)
 
     return wait

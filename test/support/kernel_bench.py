@@ -3,8 +3,8 @@
 import torch
 
 from mk_runtime.megakernel.geometry import MAX_COLUMNS
-from mk_runtime.megakernel.launch import Megakernel
-from mk_runtime.megakernel.synthetic import load_batch, only_experts, place_drafts
+from mk_runtime.megakernel.kernel import Megakernel
+from mk_runtime.megakernel.tools.synthetic import load_batch, only_experts, place_drafts
 from support.emulator import aligned
 from support.kernel_rig import Rig, relative_errors
 
@@ -75,8 +75,8 @@ class Bench:
             kernel.tokens.fill_(5)
             self.allowed.fill_(True)
             kept = [max(1, length - 1) for length in lengths]
-            places = [(row, ahead) for row in range(rows) for ahead in range(kept[row])]
-            columns = [row + ahead * rows for row, ahead in places]
+            places = [(row, draft_index) for row in range(rows) for draft_index in range(kept[row])]
+            columns = [row + draft_index * rows for row, draft_index in places]
             at = [sequences[row] for row, _ in places], [done[row] + n for row, n in places]
             kernel.tokens[columns] = rig.tokens[at].int()
             forced = only_experts(self.experts[at], self.allowed.shape[2])

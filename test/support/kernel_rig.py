@@ -7,10 +7,10 @@ import torch
 
 from mk_runtime.cache.pools import PAGE_TOKENS
 from mk_runtime.megakernel.geometry import Geometry
-from mk_runtime.megakernel.synthetic import make_contexts, pages_needed, random_pools
+from mk_runtime.megakernel.tools.synthetic import make_contexts, pages_needed, random_pools
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights
-from mk_runtime.models.tensor_names import SCALE, named_places
+from mk_runtime.models.loader.tensor_names import SCALE, named_places
 from support.paged import NORTH, fp8_scheme, real_config
 
 FIVE_LAYERS = NORTH | {"num_hidden_layers": 5, "layer_types": NORTH["layer_types"][:5]}

@@ -17,8 +17,8 @@ class ScriptedLink:
         self._rounds = list(rounds)
         self._open = set()
 
-    def ready(self, facts, load):
-        self.facts = facts
+    def ready(self, info, load):
+        self.info = info
 
     def receive(self, timeout):
         if self._open:

@@ -12,16 +12,23 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from mk_frontend.flags import parse_flags
-from mk_frontend.messages import Generate, Load, Output, ReachedLength, Ready, Stopped
+from mk_frontend.messages import (
+    Generate,
+    Output,
+    ReachedLength,
+    SchedulerStats,
+    ServerInfo,
+    Stopped,
+)
 from mk_runtime.startup import prepare
 
 END_OF_TURN = 255_001
-FACTS = Ready("scripted", "cpu", "float32", 262_144, 200_000, 200_000, 64, 32, 2048)
+FACTS = ServerInfo("scripted", "cpu", "float32", 262_144, 200_000, 200_000, 64, 32, 2048)
 
 
 def recite(folder, link):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    link.ready(FACTS, Load)
+    link.ready(FACTS, SchedulerStats)
     while True:
         for asked in link.receive(0.1):
             if not isinstance(asked, Generate):

@@ -14,7 +14,7 @@ import psutil
 import requests
 
 REPOSITORY = Path(__file__).parents[2]
-PATIENCE = 900  # seconds, for a first start that compiles on a busy machine
+TIMEOUT = 900  # seconds, for a first start that compiles on a busy machine
 
 
 @dataclass
@@ -25,11 +25,11 @@ class Server:
     headers: dict
 
     def get(self, route):
-        return requests.get(self.url + route, headers=self.headers, timeout=PATIENCE)
+        return requests.get(self.url + route, headers=self.headers, timeout=TIMEOUT)
 
     def post(self, route, body=None, stream=False):
         return requests.post(
-            self.url + route, json=body, headers=self.headers, stream=stream, timeout=PATIENCE
+            self.url + route, json=body, headers=self.headers, stream=stream, timeout=TIMEOUT
         )
 
     def generate(self, **body):
@@ -82,7 +82,7 @@ def run(module, *arguments):
         cwd=REPOSITORY,
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
     )
 
 
@@ -95,7 +95,7 @@ def serving(model, log, *flags, api_key=None, module="mk_runtime.launch_server")
         launch = command(module, *flags)
         process = subprocess.Popen(launch, cwd=REPOSITORY / "test", stdout=output, stderr=output)
     try:
-        wait_until(lambda: "Ready at" in log.read_text() or process.poll() is not None, PATIENCE)
+        wait_until(lambda: "Ready at" in log.read_text() or process.poll() is not None, TIMEOUT)
         assert process.poll() is None, log.read_text()
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         yield Server(f"http://127.0.0.1:{port}", process, log, headers)

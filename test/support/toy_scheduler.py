@@ -14,16 +14,16 @@ import numpy as np
 import torch
 
 from mk_frontend.messages import Generate
-from mk_runtime.cache.leases import PagedCache
+from mk_runtime.cache.block_tables import PagedCache
 from mk_runtime.cache.pools import PAGE_TOKENS, ByPool, KvPools
 from mk_runtime.decode.eager import EagerDecoder
-from mk_runtime.decode.interface import Sampling
-from mk_runtime.forward.sampling import sample
 from mk_runtime.models.spec import DenseMlp, LayerSpec, ModelSpec, Rope
-from mk_runtime.scheduler.drafts import DraftPolicy
+from mk_runtime.sampling.params import Sampling
+from mk_runtime.sampling.sampler import sample
 from mk_runtime.scheduler.loop import Scheduler
-from mk_runtime.scheduler.pacing import Pacer, PrefillCost
 from mk_runtime.scheduler.prefill import Prefiller
+from mk_runtime.scheduler.prefill_budget import PrefillCost, PrefillPacer
+from mk_runtime.speculative.lengths import DraftPolicy
 
 VOCABULARY = 16
 POISON = VOCABULARY
@@ -61,36 +61,38 @@ def logits(hidden):
     return (3 * torch.sin(hidden * torch.arange(1, VOCABULARY + 1))).float()
 
 
-def by_definition(scores, asked, output):
+def by_definition(scores, params, output):
     """One row of logits, after the request's penalties, bias and least length."""
     scores = scores.tolist()
     for token in set(output):
-        scores[token] -= output.count(token) * asked.frequency_penalty + asked.presence_penalty
-        scores[token] *= asked.repetition_penalty ** (1 if scores[token] < 0 else -1)
-    for token, bias in asked.logit_bias.items():
+        scores[token] -= output.count(token) * params.frequency_penalty + params.presence_penalty
+        scores[token] *= params.repetition_penalty ** (1 if scores[token] < 0 else -1)
+    for token, bias in params.logit_bias.items():
         scores[token] += bias
-    for token in asked.held_tokens if len(output) < asked.min_new_tokens else ():
+    for token in params.suppressed_tokens if len(output) < params.min_new_tokens else ():
         scores[token] = -math.inf
     return torch.tensor([scores])
 
 
-def cold_run(asked, window, max_context=math.inf):
+def cold_run(params, window, max_context=math.inf):
     """The tokens, their logprobs and the prompt's logprobs."""
-    hashes = chain(0.0, asked.prompt)
+    hashes = chain(0.0, params.prompt)
     scores = logits(attend(hashes, hashes, window, 0)).log_softmax(1)
-    scored = range(asked.prompt_logprobs_from or len(hashes), len(hashes))
-    prompt_logprobs = [scores[position - 1, asked.prompt[position]].item() for position in scored]
-    sampling = Sampling(asked.temperature, asked.top_p, asked.top_k, asked.min_p, asked.seed)
+    scored = range(params.prompt_logprobs_from or len(hashes), len(hashes))
+    prompt_logprobs = [scores[position - 1, params.prompt[position]].item() for position in scored]
+    sampling = Sampling(params.temperature, params.top_p, params.top_k, params.min_p, params.seed)
     tokens, logprobs = [], []
-    while len(tokens) < asked.max_new_tokens and len(hashes) < max_context:
+    while len(tokens) < params.max_new_tokens and len(hashes) < max_context:
         hidden = attend(hashes, hashes, window, len(hashes) - 1)
-        [drawn] = sample(by_definition(logits(hidden)[0], asked, tokens), [sampling], [len(hashes)])
+        [drawn] = sample(
+            by_definition(logits(hidden)[0], params, tokens), [sampling], [len(hashes)]
+        )
         tokens.append(drawn.token)
         logprobs.append(drawn.logprob)
         hashes += chain(hashes[-1], [drawn.token])
-        if drawn.token in asked.stop_tokens or any(s in text(tokens) for s in asked.stop_strings):
+        if drawn.token in params.stop_tokens or any(s in text(tokens) for s in params.stop_strings):
             break
-        if any(re.search(pattern, text(tokens)) for pattern in asked.stop_patterns):
+        if any(re.search(pattern, text(tokens)) for pattern in params.stop_patterns):
             break
     return tokens, logprobs, prompt_logprobs
 
@@ -269,7 +271,7 @@ class Bench:
         self.window = window
         self.now = 0.0
         self.prefill_seconds = lambda chunks: 0.01
-        self.asked = {}
+        self.params = {}
         self.answers = defaultdict(Answer)
         spec = toy_spec(window)
         capacity = ByPool(full, sliding if window else 0)
@@ -286,7 +288,7 @@ class Bench:
             )
         self.decoder = WatchedDecoder(decoder, self._on_poll)
         self.cache = PagedCache(capacity, window, reuse)
-        pacer = Pacer(PrefillCost(spec), chunk, lambda: self.now)
+        pacer = PrefillPacer(PrefillCost(spec), chunk, lambda: self.now)
         prefiller = Prefiller(self.forward, pools)
         drafts = DraftPolicy(positions, {1: 1.0, columns: 1.01}) if positions > 1 else None
         self.scheduler = Scheduler(
@@ -295,9 +297,9 @@ class Bench:
 
     def submit(self, prompt, max_new_tokens=4, **options):
         options = {"stream": True, "logprobs": True} | options
-        name = str(len(self.asked))
-        self.asked[name] = Generate(name, list(prompt), max_new_tokens, **options)
-        self.scheduler.submit(self.asked[name])
+        name = str(len(self.params))
+        self.params[name] = Generate(name, list(prompt), max_new_tokens, **options)
+        self.scheduler.submit(self.params[name])
         return name
 
     def run_until(self, condition):
@@ -319,8 +321,10 @@ class Bench:
 
     def check(self, name, complete=True):
         """The answer must equal a cold run, or begin one if it is not `complete`."""
-        answer, asked = self.answers[name], self.asked[name]
-        tokens, logprobs, prompt_logprobs = cold_run(asked, self.window, self.scheduler.max_context)
+        answer, params = self.answers[name], self.params[name]
+        tokens, logprobs, prompt_logprobs = cold_run(
+            params, self.window, self.scheduler.max_context
+        )
         count = len(tokens) if complete else len(answer.tokens)
         assert answer.tokens == tokens[:count]
         np.testing.assert_allclose(answer.logprobs, logprobs[:count], atol=1e-5)
@@ -330,8 +334,10 @@ class Bench:
 
     def check_pages(self):
         """Each page has exactly one owner: the free list, the cache or a request."""
-        leases = [request.lease for request in self.scheduler._roster.holders]
-        for pages, count in zip(self.cache.census(leases), self.cache.capacity, strict=True):
+        block_tables = [request.block_table for request in self.scheduler._admission.running]
+        for pages, count in zip(
+            self.cache.all_pages(block_tables), self.cache.capacity, strict=True
+        ):
             assert sorted(pages) == list(range(1, count + 1))
 
     def _receive(self, outputs):

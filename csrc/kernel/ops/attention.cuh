@@ -38,8 +38,8 @@ struct Division {
   MK_DEVICE Division(const Planner& planner) {
     const int rows = planner.step.rows;
 #pragma unroll
-    for (int ahead = 0; ahead < kMaxPositions; ++ahead) {
-      const int column = lane_id() + ahead * rows;
+    for (int draft_index = 0; draft_index < kMaxPositions; ++draft_index) {
+      const int column = lane_id() + draft_index * rows;
       positions += lane_id() < rows && column < kColumns && planner.active >> column & 1;
     }
     const int position = positions ? shared().position[lane_id()] : 0;
@@ -116,8 +116,8 @@ MK_DEVICE void stream(Producer& producer, const Job& job) {
 }
 
 // A position's queries, key and value, placed so that 8 heads fall into different banks.
-MK_DEVICE char* staged_head(Piece piece, int ahead, int head) {
-  return piece.row(kStagedRows * ahead + head % 2) + head / 2 * (kHeadBytes + 32);
+MK_DEVICE char* staged_head(Piece piece, int draft_index, int head) {
+  return piece.row(kStagedRows * draft_index + head % 2) + head / 2 * (kHeadBytes + 32);
 }
 
 MK_DEVICE void stage(Stager& stager, const Job& job) {
@@ -127,24 +127,26 @@ MK_DEVICE void stage(Stager& stager, const Job& job) {
   stager.stage(positions * kStagedRows, bytes, [&](Piece piece, Barrier& landed) {
     if (!ptx::elect_one()) return;
 #pragma unroll 1
-    for (int ahead = 0; ahead < positions; ++ahead, from += stager.step.rows * qkv::kRows)
+    for (int draft_index = 0; draft_index < positions;
+         ++draft_index, from += stager.step.rows * qkv::kRows)
 #pragma unroll
       for (int head = 0; head < kGroup + 2; ++head)
-        ptx::copy_bulk(staged_head(piece, ahead, head), from + head * kHeadSize, kHeadBytes,
+        ptx::copy_bulk(staged_head(piece, draft_index, head), from + head * kHeadSize, kHeadBytes,
                        landed);
   });
 }
 
 // Waits for the staged heads, and leaves them normed and turned.
 MK_DEVICE Piece take_heads(Consumer& consumer, const PageRun& run) {
-  rope::Turn turn(run, 0);
+  rope::Rotation rotation(run, 0);
   const Piece piece = consumer.take_piece();
 #pragma unroll 1
-  for (int ahead = 0; ahead < positions_of(run); ++ahead) {
-    if (ahead > 0) turn = rope::Turn(run, ahead);
+  for (int draft_index = 0; draft_index < positions_of(run); ++draft_index) {
+    if (draft_index > 0) rotation = rope::Rotation(run, draft_index);
 #pragma unroll 1
     for (int head = warp_id(); head <= kGroup; head += kConsumerWarps)
-      turn.apply(reinterpret_cast<bf16*>(staged_head(piece, ahead, head)), head == kGroup);
+      rotation.apply(reinterpret_cast<bf16*>(staged_head(piece, draft_index, head)),
+                     head == kGroup);
   }
   sync_consumers();
   return piece;
@@ -154,17 +156,17 @@ MK_DEVICE Piece take_heads(Consumer& consumer, const PageRun& run) {
 struct Visible {
   Piece piece;
   int first, first_staged;  // as from the sequence's first position
-  int ahead;
+  int draft_index;
 
   MK_DEVICE bool has(int token) const {
-    return token >= first + ahead && token <= first_staged + ahead;
+    return token >= first + draft_index && token <= first_staged + draft_index;
   }
 
   // Hidden tokens read a staged one: their own rows may hold a NaN, which 0 would not cancel.
   MK_DEVICE const char* find(Slot page, int head, int token, int unit) const {
-    if (token >= first + ahead && token < first_staged)
+    if (token >= first + draft_index && token < first_staged)
       return page.bytes() + offset_in_box<kPageTokens>(token, unit);
-    return staged_head(piece, min(max(token - first_staged, 0), ahead), head) + unit * 16;
+    return staged_head(piece, min(max(token - first_staged, 0), draft_index), head) + unit * 16;
   }
 };
 
@@ -174,11 +176,11 @@ MK_DEVICE void append(const Step& step, const Job& job, Visible visible) {
   if (values > 1 || lane_id() >= kHeadBytes / sizeof(uint4)) return;
   bf16* pool = job.kv.pool ? step.sliding_pool : step.full_pool;
 #pragma unroll 1
-  for (int ahead = 0; ahead < positions_of(job.pages); ++ahead) {
-    const int token = visible.first_staged + ahead;
+  for (int draft_index = 0; draft_index < positions_of(job.pages); ++draft_index) {
+    const int token = visible.first_staged + draft_index;
     if (token < 0 || token >= job.pages.pages * kPageTokens) continue;
     const int64_t row = pool_row(job, token / kPageTokens, values) + token % kPageTokens;
-    const char* staged = staged_head(visible.piece, ahead, kGroup + values);
+    const char* staged = staged_head(visible.piece, draft_index, kGroup + values);
     __stcg(reinterpret_cast<uint4*>(pool + row * kHeadSize) + lane_id(),
            reinterpret_cast<const uint4*>(staged)[lane_id()]);
   }
@@ -193,10 +195,10 @@ struct Softmax {
 
 using Queries = uint4[kQueryBlocks];
 
-MK_DEVICE void load_queries(Queries& queries, Piece piece, int ahead) {
+MK_DEVICE void load_queries(Queries& queries, Piece piece, int draft_index) {
 #pragma unroll
   for (int i = 0; i < kQueryBlocks; ++i)
-    queries[i] = ptx::load_matrices(staged_head(piece, ahead, lane_id() % 8 % kGroup) +
+    queries[i] = ptx::load_matrices(staged_head(piece, draft_index, lane_id() % 8 % kGroup) +
                                     (4 * i + lane_id() / 8) * 16);
 }
 
@@ -282,12 +284,12 @@ MK_DEVICE void accumulate(Consumer& consumer, Softmax (&softmaxes)[kMaxPositions
   for (int page = 0; page < run.pages; ++page) {
     Slot keys = consumer.take_slot(), values = keys;
 #pragma unroll 1
-    for (int ahead = 0; ahead < positions; ++ahead) {
-      visible.ahead = ahead;
-      if (kMaxPositions > 1) load_queries(queries, visible.piece, ahead);
+    for (int draft_index = 0; draft_index < positions; ++draft_index) {
+      visible.draft_index = draft_index;
+      if (kMaxPositions > 1) load_queries(queries, visible.piece, draft_index);
       score_page(consumer, keys, queries, visible);
       sync_consumers();
-      if (ahead == 0) values = consumer.take_slot();
+      if (draft_index == 0) values = consumer.take_slot();
       weigh_page(consumer, values, softmaxes[0], visible);
       if (positions > 1) send_first_to_back(softmaxes, positions);
       consumer.score_buffer ^= 1;  // with two buffers, one barrier is enough
@@ -309,8 +311,7 @@ MK_DEVICE void store_partial(const Step& step, int partial, int kv_head, const S
   for (int tile = 0; tile < kOutputTiles; ++tile)
     __stcg(own + 4 * tile + lane_id() % 4,
            {softmax.output[tile].x * share, softmax.output[tile].y * share});
-  if (warp_id() == 0 && lane_id() % 4 == 0)
-    __stcg(step.log_masses + head, softmax.peak + __log2f(mass));
+  if (warp_id() == 0 && lane_id() % 4 == 0) __stcg(step.lse + head, softmax.peak + __log2f(mass));
 }
 
 MK_DEVICE void compute(Consumer& consumer) {
@@ -321,8 +322,8 @@ MK_DEVICE void compute(Consumer& consumer) {
   }
   const PageRun& run = consumer.job().pages;
 #pragma unroll 1
-  for (int ahead = 0; ahead < positions_of(run); ++ahead) {
-    store_partial(consumer.step, run.partial + ahead * kPartialsPerPosition, run.kv_head,
+  for (int draft_index = 0; draft_index < positions_of(run); ++draft_index) {
+    store_partial(consumer.step, run.partial + draft_index * kPartialsPerPosition, run.kv_head,
                   softmaxes[0]);
     send_first_to_back(softmaxes, kMaxPositions);
   }

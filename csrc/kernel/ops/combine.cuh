@@ -16,34 +16,35 @@ constexpr int kPartialsPerTeam = (kMaxSplits + kTeams - 1) / kTeams;
 MK_DEVICE void plan(Planner& planner) {
   const attention::Division division(planner);
   const int rows = kMaxPositions > 1 ? planner.step.rows : kMaxColumns;
-  const int row = lane_id() % rows, ahead = lane_id() / rows;
+  const int row = lane_id() % rows, draft_index = lane_id() / rows;
   const int split = from_lane(division.begin, row) / division.pages_per_split;
   const int count = (from_lane(division.end, row) - 1) / division.pages_per_split - split + 1;
-  const int first = attention::partial_index(split, row) + ahead * attention::kPartialsPerPosition;
+  const int first =
+      attention::partial_index(split, row) + draft_index * attention::kPartialsPerPosition;
   planner.emit(true, first | count << 16,
                [&](Job& job) { job.slices = {planner.task.first, planner.task.tiles}; });
 }
 
 MK_DEVICE void merge(const Step& step, int column, int slice, int first, int count) {
   const int offset = slice * kSliceValues + lane_id() % kSliceLanes * 4;
-  float log_masses[kPartialsPerTeam];
+  float lse[kPartialsPerTeam];
   float4 parts[kPartialsPerTeam];
 #pragma unroll
   for (int i = 0; i < kPartialsPerTeam; ++i) {
     const int index = i * kTeams + lane_id() / kSliceLanes;
     const int at = (first + index) * kQueryHeads * kHeadSize + offset;
-    log_masses[i] = index < count ? __ldcg(step.log_masses + at / kHeadSize) : -INFINITY;
+    lse[i] = index < count ? __ldcg(step.lse + at / kHeadSize) : -INFINITY;
     parts[i] =
         index < count ? __ldcg(reinterpret_cast<const float4*>(step.partials + at)) : float4{};
   }
   float peak = -INFINITY, mass = 0;
-  for (float log_mass : log_masses) peak = fmaxf(peak, log_mass);
+  for (float lse : lse) peak = fmaxf(peak, lse);
   for (int distance = kSliceLanes; distance < 32; distance *= 2)
     peak = fmaxf(peak, from_partner(peak, distance));
   float sum[4] = {};
 #pragma unroll
   for (int i = 0; i < kPartialsPerTeam; ++i) {
-    const float weight = ptx::exp2(log_masses[i] - peak);
+    const float weight = ptx::exp2(lse[i] - peak);
     mass += weight;
     sum[0] += weight * parts[i].x, sum[1] += weight * parts[i].y;
     sum[2] += weight * parts[i].z, sum[3] += weight * parts[i].w;

@@ -15,12 +15,12 @@ MK_DEVICE int2 dimensions_of(int own_pair) {
 }
 
 // What a lane needs for its pairs. None of it depends on the projection, so it can be made early.
-struct Turn {
+struct Rotation {
   float cosine[kPairsPerLane], sine[kPairsPerLane];
   float2 query_weight[kPairsPerLane], key_weight[kPairsPerLane];
 
-  MK_DEVICE Turn(const PageRun& run, int ahead) {
-    const float position = run.rotary ? shared().position[run.column] + ahead : 0;
+  MK_DEVICE Rotation(const PageRun& run, int draft_index) {
+    const float position = run.rotary ? shared().position[run.column] + draft_index : 0;
     const float gain = run.rotary ? kRopeGain : 1.f;
 #pragma unroll
     for (int i = 0; i < kPairsPerLane; ++i) {

@@ -1,0 +1,1 @@
+"""The forward pass's attention over paged KV."""

@@ -1,0 +1,88 @@
+"""Paged attention in plain PyTorch, tile by tile so that memory does not grow with context."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mk_runtime.cache.pools import PAGE_TOKENS
+from mk_runtime.forward.batch import Chunk, first_visible, pages_before
+from mk_runtime.models.spec import ModelSpec
+
+_TILE_QUERIES = 256
+_TILE_KEYS = 2048
+
+
+class PlainAttention:
+    """The attention of one pool's layers."""
+
+    def __init__(self, spec: ModelSpec, sliding: bool, device: torch.device) -> None:
+        self._sliding = sliding
+        self._window = spec.window if sliding else None
+        self._device = device
+        self._planned: list[tuple[Chunk, Tensor]] = []
+
+    @staticmethod
+    def scratch_bytes(spec: ModelSpec) -> int:
+        scores = spec.query_heads * _TILE_QUERIES * _TILE_KEYS
+        keys = spec.kv_heads * (_TILE_KEYS + PAGE_TOKENS) * spec.head_size
+        return 4 * (3 * scores + 6 * keys)
+
+    def warm_up(self, keys: Tensor, values: Tensor) -> None:
+        """There is nothing to compile."""
+
+    def plan(self, chunks: Sequence[Chunk]) -> None:
+        self._planned = [
+            (chunk, torch.tensor(chunk.pages[self._sliding], device=self._device))
+            for chunk in chunks
+        ]
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        outputs = []
+        by_chunk = queries.split([len(chunk.tokens) for chunk, _ in self._planned])
+        for (chunk, table), own in zip(self._planned, by_chunk, strict=True):
+            for row in range(0, len(own), _TILE_QUERIES):
+                tile = own[row : row + _TILE_QUERIES]
+                outputs.append(self._attend(tile, chunk.start + row, table, keys, values))
+        return torch.cat(outputs)
+
+    def _attend(
+        self, queries: Tensor, start: int, table: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        count, _, head_size = queries.shape
+        kv_heads, end = keys.shape[1], start + count
+        grouped = (
+            (queries.float() * head_size**-0.5).transpose(0, 1).reshape(kv_heads, -1, head_size)
+        )
+        # A query that sees no key of a tile gives that tile no mass in the merge.
+        oldest = first_visible(start, self._window)
+        merged: tuple[Tensor, Tensor] | None = None
+        for stop in range(end, oldest, -_TILE_KEYS):
+            span = range(max(stop - _TILE_KEYS, oldest), stop)
+            scores = grouped @ _gather(keys, table, span).mT
+            if count > 1:
+                hidden = self._hidden_keys(range(start, end), span)
+                scores.view(-1, count, len(span)).masked_fill_(hidden, torch.finfo().min)
+            output = scores.softmax(-1) @ _gather(values, table, span)
+            if end - oldest <= _TILE_KEYS:
+                break
+            lse = scores.logsumexp(-1, keepdim=True)
+            if merged is not None:
+                output = output.lerp(merged[0], (merged[1] - lse).sigmoid())
+                lse = lse.logaddexp(merged[1])
+            merged = output, lse
+        return output.view(-1, count, head_size).transpose(0, 1).to(queries.dtype)
+
+    def _hidden_keys(self, queries: range, keys: range) -> Tensor:
+        def numbers(span: range) -> Tensor:
+            return torch.arange(span.start, span.stop, device=self._device)
+
+        age = numbers(queries)[:, None] - numbers(keys)
+        return age < 0 if self._window is None else (age < 0) | (age >= self._window)
+
+
+def _gather(cache: Tensor, table: Tensor, span: range) -> Tensor:
+    """`[head, position, dim]` in float32, cut exactly, since a page's unused end holds anything."""
+    first_page, offset = divmod(span.start, PAGE_TOKENS)
+    pages = cache.transpose(0, 1)[:, table[first_page : pages_before(span.stop)]]
+    return pages.flatten(1, 2)[:, offset : offset + len(span)].float()

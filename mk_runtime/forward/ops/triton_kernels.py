@@ -1,0 +1,113 @@
+"""The Triton kernels behind `fused_ops`, but for the experts'. Every tensor is contiguous.
+
+No kernel specialises on the batch, so a warm-up compiles all that a server will need.
+"""
+
+# mypy: ignore-errors
+# Triton reads a kernel's annotations, so only its constants can have one.
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rotate_and_store(
+    qkv,
+    qk_norm,
+    cos_sin,
+    slots,
+    queries,
+    keys,
+    values,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    ADJACENT: tl.constexpr,
+    NORM_EPS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+):
+    """A program takes one token and a block of heads, numbered through queries, keys and values."""
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    dim = tl.arange(0, DIM_BLOCK)[None, :]
+    key_head = head - QUERY_HEADS
+    value_head = key_head - KV_HEADS
+    inside = (dim < HEAD_SIZE) & (value_head < KV_HEADS)
+    source = qkv + (token * (QUERY_HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
+    half: tl.constexpr = HEAD_SIZE // 2
+    if ADJACENT:
+        pair, partner = dim // 2, dim ^ 1
+    else:
+        pair, partner = dim % half, (dim + half) % HEAD_SIZE
+    projected = tl.load(source + dim, mask=inside, other=0)
+    own = projected.to(tl.float32)
+    other = tl.load(source + partner, mask=inside).to(tl.float32)
+
+    if qk_norm is not None:
+        inverse_rms = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / HEAD_SIZE + NORM_EPS)
+        weights = qk_norm + tl.where(key_head < 0, 0, HEAD_SIZE)
+        own *= inverse_rms * tl.load(weights + dim, mask=inside)
+        other *= inverse_rms * tl.load(weights + partner, mask=inside)
+    if cos_sin is not None:
+        cosine = tl.load(cos_sin + token * HEAD_SIZE + pair, mask=dim < HEAD_SIZE)
+        sine = tl.load(cos_sin + token * HEAD_SIZE + half + pair, mask=dim < HEAD_SIZE)
+        own = own * cosine + other * tl.where(dim < partner, -sine, sine)
+    x = tl.where(value_head < 0, own.to(projected.dtype), projected)
+
+    slot = tl.load(slots + token)
+    cell = (slot // PAGE_TOKENS * KV_HEADS * PAGE_TOKENS + slot % PAGE_TOKENS) * HEAD_SIZE + dim
+    head_stride: tl.constexpr = PAGE_TOKENS * HEAD_SIZE
+    is_key = (key_head >= 0) & (value_head < 0)
+    tl.store(queries + (token * QUERY_HEADS + head) * HEAD_SIZE + dim, x, inside & (key_head < 0))
+    tl.store(keys + cell + key_head * head_stride, x, inside & is_key)
+    tl.store(values + cell + value_head * head_stride, x, inside & (value_head >= 0))
+
+
+@triton.jit
+def swiglu(gate_up, output, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gate = tl.load(gate_up + 2 * row * WIDTH + column, mask=inside).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * WIDTH + column, mask=inside).to(tl.float32)
+    tl.store(output + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+
+
+@triton.jit
+def quantise_rows(
+    inputs,
+    values,
+    scales,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FP8_MAX: tl.constexpr,
+    LEAST_SCALE: tl.constexpr,
+):
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    x = tl.load(inputs + row * WIDTH + column, mask=column < WIDTH, other=0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(x), 0) / FP8_MAX, LEAST_SCALE)
+    tl.store(scales + row, scale)
+    tl.store(values + row * WIDTH + column, x / scale, column < WIDTH)
+
+
+@triton.jit
+def gather_pages(
+    keys,
+    values,
+    pages,
+    gathered_keys,
+    gathered_values,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+):
+    """A program copies one head of one page into `[token, head, dimension]`."""
+    index, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token, dimension = tl.arange(0, PAGE_TOKENS)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
+    page = tl.load(pages + index).to(tl.int64)
+    source = ((page * HEADS + head) * PAGE_TOKENS + token) * HEAD_SIZE + dimension
+    target = ((index * PAGE_TOKENS + token) * HEADS + head) * HEAD_SIZE + dimension
+    tl.store(gathered_keys + target, tl.load(keys + source))
+    tl.store(gathered_values + target, tl.load(values + source))

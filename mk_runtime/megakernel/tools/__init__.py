@@ -1,0 +1,1 @@
+"""Traces and synthetic inputs, for benchmarks and tests."""

@@ -1,0 +1,225 @@
+"""Runs a schedule's tasks in PyTorch, on the same buffers as the kernel."""
+
+import math
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mk_runtime.cache.pools import PAGE_TOKENS, KvPools
+from mk_runtime.forward.ops.plain_ops import expert_scores, norm_and_rotate
+from mk_runtime.megakernel.geometry import MAX_COLUMNS, SLICE_VALUES, TILE_ROWS, Geometry, ceil_div
+from mk_runtime.megakernel.state import StepState
+from mk_runtime.megakernel.tasks import Task
+from mk_runtime.models.spec import ExpertMlp
+from mk_runtime.models.weights import Matrix, Weights
+
+
+class _Split(NamedTuple):
+    """The keys of one column that fall into one split."""
+
+    part: int
+    column: int
+    positions: range
+
+
+class _UsedExpert(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
+    columns: Tensor
+    weights: Tensor
+
+
+class ReferenceInterpreter:
+    """Each operation is the method of its name. Every column is a sequence of its own."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        weights: Weights,
+        pools: KvPools,
+        state: StepState,
+        allowed_experts: Tensor | None = None,
+    ) -> None:
+        self._allowed_experts = allowed_experts
+        self._geometry, self._spec = geometry, geometry.spec
+        self._weights, self._pools, self._state = weights, pools, state
+        self._positions = {c: p for c, p in enumerate(state.positions.tolist()) if p >= 0}
+        self._live = torch.tensor(list(self._positions), device=state.logits.device)
+        self._residual = torch.zeros_like(state.normed, dtype=torch.float32)
+        sums = (len(weights.layers), len(self._live), geometry.expert_count)
+        self._router_sums = self._residual.new_zeros(sums)
+
+    def run(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            getattr(self, task.op.name.lower())(task)
+
+    def embed(self, task: Task) -> None:
+        rows, tokens = _rows(task), self._state.tokens[self._live]
+        self._residual[self._live, rows] = self._weights.embedding[tokens, rows].float()
+        self._publish_input(task, 0)
+
+    def prefetch(self, task: Task) -> None:
+        """It only warms a cache."""
+
+    def qkv(self, task: Task) -> None:
+        spec, state, rows = self._spec, self._state, _rows(task)
+        group = spec.query_heads // spec.kv_heads
+        row = torch.arange(rows.start, rows.stop, device=self._live.device)
+        head, dimension = row // spec.head_size, row % spec.head_size
+        kv_head, member = head // (group + 2), head % (group + 2)
+        plane = member - group  # 0 for a key, 1 for a value, negative for a query
+        source = torch.where(
+            plane < 0, kv_head * group + member, spec.query_heads + plane * spec.kv_heads + kv_head
+        )
+        matrix = self._weights.layers[task.layer].qkv[source * spec.head_size + dimension]
+        state.qkv[self._live, rows] = self._project(matrix).to(state.qkv.dtype)
+
+    def attention(self, task: Task) -> None:
+        spec, state = self._spec, self._state
+        kv_head, part = divmod(task.first, task.parts)
+        group = spec.query_heads // spec.kv_heads
+        heads = slice(kv_head * group, (kv_head + 1) * group)
+        table = state.page_tables[int(spec.layers[task.layer].sliding)]
+        caches = self._pools.layer(task.layer)
+        for split in (split for split in self._splits(task) if split.part == part):
+            heads_of_column = state.qkv[split.column].view(-1, group + 2, spec.head_size)[kv_head]
+            rotated = self._rotate(task.layer, split.column, heads_of_column[:-1])
+            seen = torch.arange(split.positions.start, split.positions.stop, device=table.device)
+            place = table[split.column, seen // PAGE_TOKENS], kv_head, seen % PAGE_TOKENS
+            if self._positions[split.column] in split.positions:
+                for cache, new in zip(caches, (rotated[-1], heads_of_column[-1]), strict=True):
+                    cache[place[0][-1], kv_head, place[2][-1]] = new
+            keys, values = (cache[place].float() for cache in caches)
+            scores = rotated[:group].float() @ keys.T / math.sqrt(spec.head_size)
+            state.partials[part + split.column, heads] = scores.softmax(1) @ values
+            state.lse[part + split.column, heads] = scores.logsumexp(1) / math.log(2)
+
+    def combine(self, task: Task) -> None:
+        state, splits = self._state, self._splits(task)
+        rows = slice(task.first * SLICE_VALUES, (task.first + task.tiles) * SLICE_VALUES)
+        for column in self._positions:
+            own = [split.part + column for split in splits if split.column == column]
+            shares = (state.lse[own] * math.log(2)).softmax(0)
+            merged = (shares[..., None] * state.partials[own]).sum(0)
+            state.attended[column, rows] = merged.flatten()[rows]
+
+    def attention_out(self, task: Task) -> None:
+        layer, rows = self._weights.layers[task.layer], _rows(task)
+        self._residual[self._live, rows] += _linear(
+            self._state.attended[self._live], layer.attention_out[rows]
+        )
+        if layer.mlp_norm is not None:
+            self._publish(task, layer.mlp_norm, task.layer)
+
+    def gate_up(self, task: Task) -> None:
+        used, width = self._route(task), self._spec.layers[task.layer].mlp.width
+        units = len(used) * width // TILE_ROWS
+        first, end = (
+            units * part // task.parts * TILE_ROWS for part in (task.first, task.first + 1)
+        )
+        for place in range(first // width, ceil_div(end, width)):
+            expert = used[place]
+            rows = slice(max(first - place * width, 0), min(end - place * width, width))
+            gate, up = (self._project(m[rows], expert.columns) for m in expert.gate_up.halves())
+            output = self._activations(place, width)
+            output[expert.columns, rows] = (F.silu(gate) * up * expert.weights).to(output.dtype)
+
+    def down(self, task: Task) -> None:
+        rows = _rows(task)
+        for place, expert in enumerate(self._route(task)):
+            inputs = self._activations(place, expert.down.shape[1])[expert.columns]
+            self._residual[expert.columns, rows] += _linear(inputs, expert.down[rows])
+        self._publish_input(task, task.layer + 1)
+
+    def head(self, task: Task) -> None:
+        logits = self._project(Matrix(self._weights.head[_rows(task)])) * self._spec.logit_scale
+        self._state.logits[self._live, _rows(task)] = logits
+
+    def _rotate(self, layer: int, column: int, heads: Tensor) -> Tensor:
+        """Takes the queries and the key of one KV head."""
+        spec, cos_sin = self._spec, None
+        if spec.layers[layer].rotary:
+            angles = self._positions[column] * self._residual.new_tensor(
+                spec.rope.inverse_frequencies
+            )
+            cos_sin = torch.stack((angles.cos(), angles.sin()))[None] * spec.rope.gain
+        qk_norm = self._weights.layers[layer].qk_norm
+        return norm_and_rotate(spec, heads[None], len(heads) - 1, qk_norm, cos_sin)[0]
+
+    def _publish_input(self, task: Task, layer: int) -> None:
+        if layer == len(self._weights.layers):
+            self._publish(task, self._weights.final_norm, None)
+        else:
+            parallel = self._spec.block == "parallel"
+            self._publish(task, self._weights.layers[layer].norm, layer if parallel else None)
+
+    def _publish(self, task: Task, norm: Tensor, routed_layer: int | None) -> None:
+        state, rows, layers = self._state, _rows(task), self._weights.layers
+        residual = self._residual[self._live, rows]
+        normed = residual * norm[rows]
+        state.normed[self._live, rows] = normed.to(state.normed.dtype)
+        owner = task.first // self._geometry.owned_tiles
+        state.squares[self._live, owner] = residual.square().sum(1)
+        if routed_layer is not None and (router := layers[routed_layer].router) is not None:
+            self._router_sums[routed_layer] += _linear(normed, Matrix(router[:, rows]))
+
+    def _inverse_rms(self, columns: Tensor) -> Tensor:
+        mean_square = self._state.squares[columns].sum(1, keepdim=True) / self._spec.hidden_size
+        return (mean_square + self._spec.norm_eps).rsqrt()
+
+    def _project(self, matrix: Matrix, columns: Tensor | None = None) -> Tensor:
+        columns = self._live if columns is None else columns
+        return _linear(self._state.normed[columns], matrix) * self._inverse_rms(columns)
+
+    def _activations(self, place: int, width: int) -> Tensor:
+        size = MAX_COLUMNS * width
+        return self._state.activations[place * size : (place + 1) * size].view(MAX_COLUMNS, width)
+
+    def _route(self, task: Task) -> list[_UsedExpert]:
+        layer, mlp = self._weights.layers[task.layer], self._spec.layers[task.layer].mlp
+        if not isinstance(mlp, ExpertMlp):
+            return [_UsedExpert(layer.gate_up, layer.down, self._live, self._residual.new_ones(1))]
+        logits = self._router_sums[task.layer]
+        if self._allowed_experts is not None:
+            logits = logits.where(self._allowed_experts[task.layer, self._live], -math.inf)
+        chosen = logits.topk(mlp.top_k).indices
+        scores = expert_scores(mlp, logits * self._inverse_rms(self._live), chosen)
+        return [
+            _UsedExpert(
+                layer.gate_up[expert],
+                layer.down[expert],
+                self._live[(chosen == expert).any(1)],
+                scores[chosen == expert][:, None],
+            )
+            for expert in chosen.unique().tolist()
+        ]
+
+    def _splits(self, task: Task) -> list[_Split]:
+        window = self._spec.window if self._spec.layers[task.layer].sliding else None
+        visible = [
+            range(max(0, p + 1 - (window or p + 1)), p + 1) for p in self._positions.values()
+        ]
+        counts = [keys[-1] // PAGE_TOKENS - keys[0] // PAGE_TOKENS + 1 for keys in visible]
+        each = ceil_div(sum(counts), task.parts)
+        splits = []
+        for column, keys, count, end in zip(
+            self._positions, visible, counts, accumulate(counts), strict=True
+        ):
+            shift = keys[0] // PAGE_TOKENS - (end - count)
+            for index in range((end - count) // each, (end - 1) // each + 1):
+                start, stop = ((part * each + shift) * PAGE_TOKENS for part in (index, index + 1))
+                positions = range(max(start, keys.start), min(stop, keys.stop))
+                splits.append(_Split(index, column, positions))
+        return splits
+
+
+def _rows(task: Task) -> slice:
+    return slice(task.first * TILE_ROWS, (task.first + task.tiles) * TILE_ROWS)
+
+
+def _linear(inputs: Tensor, matrix: Matrix) -> Tensor:
+    return F.linear(inputs.float(), matrix.dequantised())

@@ -1,0 +1,1 @@
+"""A file for each `model_type`, which turns its config into a `ModelSpec`."""

@@ -1,0 +1,1 @@
+"""The steps of loading a checkpoint: the hub, shards, tensor names and memory."""

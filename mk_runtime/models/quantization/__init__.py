@@ -1,0 +1,1 @@
+"""Which weight format each of a model's matrices has."""

@@ -1,0 +1,1 @@
+"""One model on one device: its placement, its memory and its warm-up."""

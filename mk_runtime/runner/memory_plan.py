@@ -1,0 +1,129 @@
+"""Turns the flags and the free memory into the sizes of the batch, the chunks and the pools."""
+
+import logging
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from mk_frontend.options import Options
+from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
+from mk_runtime.cache.sizing import PoolRequest, page_bytes, pages_for, plan_pools, sliding_window
+from mk_runtime.decode.interface import MAX_POSITIONS
+from mk_runtime.errors import StartupError
+from mk_runtime.forward.model import activation_bytes
+from mk_runtime.models.loader.memory import free_bytes, weight_bytes
+from mk_runtime.models.spec import ModelSpec
+from mk_runtime.runner.placement import Placement
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+MAX_ROWS = 32
+GPU_CHUNK_TOKENS = 8192
+CPU_CHUNK_TOKENS = 2048
+# For the megakernel's buffers, kernels that load later, and gaps in PyTorch's allocator.
+GPU_MARGIN_BYTES = GIB
+# Other programs need the host's memory too, so the pools take more only when a flag says so.
+CPU_POOL_BYTES = 2 * GIB
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    context: int
+    rows: int
+    chunk_tokens: int
+    positions: int = 1
+    """Of a row in a decode step. Above 1, rows have drafts."""
+
+    @property
+    def columns(self) -> int:
+        return min(self.rows * self.positions, MAX_ROWS)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes, with the weights in place."""
+
+    free: int
+    total: int
+
+    @staticmethod
+    def of(device: torch.device) -> "Memory":
+        if device.type == "cuda":
+            return Memory(free_bytes(device), torch.cuda.mem_get_info(device)[1])
+        return Memory(free_bytes(device), psutil.virtual_memory().total)
+
+
+def choose_limits(options: Options, spec: ModelSpec, placement: Placement) -> BatchLimits:
+    context = options.context_length or spec.max_positions
+    if context > spec.max_positions:
+        raise StartupError(
+            f"--context-length is {context}, but the model has {spec.max_positions} positions."
+        )
+    rows = options.max_running_requests or MAX_ROWS
+    if rows > MAX_ROWS:
+        log.warning("--max-running-requests is lowered to %d; further requests queue.", MAX_ROWS)
+    default_chunk = GPU_CHUNK_TOKENS if placement.on_gpu else CPU_CHUNK_TOKENS
+    rows = min(rows, MAX_ROWS)
+    chunk_tokens = min(options.chunked_prefill_size or default_chunk, rows * context)
+    return BatchLimits(context, rows, chunk_tokens, _positions(options))
+
+
+def _positions(options: Options) -> int:
+    if options.speculative_algorithm is None:
+        return 1
+    wanted = options.speculative_num_draft_tokens or MAX_POSITIONS
+    if wanted > MAX_POSITIONS:
+        log.warning("--speculative-num-draft-tokens is lowered to %d.", MAX_POSITIONS)
+    return min(wanted, MAX_POSITIONS)
+
+
+def size_pools(
+    options: Options, spec: ModelSpec, placement: Placement, limits: BatchLimits, memory: Memory
+) -> ByPool[int]:
+    """Usable pages of each pool."""
+    max_tokens = options.max_total_tokens
+    if max_tokens is not None and max_tokens < PAGE_TOKENS:
+        raise StartupError(f"--max-total-tokens must be at least one page of {PAGE_TOKENS} tokens.")
+    budget = _pool_bytes(options, spec, placement, limits, memory)
+    if max_tokens is None and options.mem_fraction_static is None and not placement.on_gpu:
+        budget = min(budget // 2, CPU_POOL_BYTES)
+        max_tokens = MAX_ROWS * pages_for(limits.context) * PAGE_TOKENS
+
+    ratio = options.swa_full_tokens_ratio
+    request = PoolRequest(budget, limits.rows, limits.chunk_tokens, max_tokens, ratio)
+    pages = plan_pools(spec, placement.dtype.itemsize, request)
+    if pages.full and ratio is not None and sliding_window(spec) and not pages.sliding:
+        raise StartupError(f"--swa-full-tokens-ratio {ratio} leaves the sliding layers no page.")
+    if not pages.full or (sliding_window(spec) and not pages.sliding):
+        raise StartupError(
+            f"Too little memory for the KV cache: {memory.free / GIB:.2f} GiB is free beside the "
+            f"weights, so lower --chunked-prefill-size (now {limits.chunk_tokens}) or free some."
+        )
+    if options.max_total_tokens and pages.full < options.max_total_tokens // PAGE_TOKENS:
+        log.warning("Memory lowers --max-total-tokens to %d.", pages.full * PAGE_TOKENS)
+    return pages
+
+
+def _pool_bytes(
+    options: Options, spec: ModelSpec, placement: Placement, limits: BatchLimits, memory: Memory
+) -> int:
+    working = activation_bytes(spec, placement.dtype, placement.device, limits.chunk_tokens)
+    spare = memory.free - working - (GPU_MARGIN_BYTES if placement.on_gpu else 0)
+    if (fraction := options.mem_fraction_static) is None:
+        return spare
+    weights = weight_bytes(spec, placement.dtype)
+    allowed = int(fraction * memory.total) - weights
+    if allowed < sum(page_bytes(spec, placement.dtype.itemsize)) * 2:
+        raise StartupError(
+            f"Too little memory for the KV cache: --mem-fraction-static {fraction} allows "
+            f"{fraction * memory.total / GIB:.2f} GiB, and the weights take {weights / GIB:.2f}."
+        )
+    if allowed > spare > 0:
+        log.warning(
+            "--mem-fraction-static %s would leave prefill no room, so the KV cache gets %.2f GiB.",
+            fraction,
+            spare / GIB,
+        )
+    return min(allowed, spare)

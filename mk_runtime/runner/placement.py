@@ -1,0 +1,73 @@
+"""Chooses the device, the dtype and the decode back end, and says why."""
+
+import logging
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from mk_frontend.options import Options
+from mk_runtime.errors import StartupError
+from mk_runtime.megakernel.support import why_unsupported
+from mk_runtime.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+DecodeBackend = Literal["megakernel", "eager"]
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    backend: DecodeBackend
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.on_gpu else "CPU"
+
+
+def choose_placement(options: Options, spec: ModelSpec) -> Placement:
+    device = _choose_device(options)
+    dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(device)
+    return Placement(device, dtype, _choose_backend(options.decode_backend, spec, dtype, device))
+
+
+def _choose_device(options: Options) -> torch.device:
+    if options.device == "cpu":
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if gpus == 0 and options.device is None:
+        log.warning("No CUDA device was found, so the model runs on the CPU.")
+        return torch.device("cpu")
+    if gpus == 0:
+        raise StartupError("--device cuda was given, but PyTorch finds no CUDA device.")
+    if options.gpu_id >= gpus:
+        raise StartupError(f"--base-gpu-id is {options.gpu_id}, but the last GPU is {gpus - 1}.")
+    torch.cuda.set_device(options.gpu_id)
+    return torch.device("cuda", options.gpu_id)
+
+
+def _default_dtype(device: torch.device) -> torch.dtype:
+    native_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    return torch.bfloat16 if native_bfloat16 else torch.float32
+
+
+def _choose_backend(
+    wanted: DecodeBackend | None, spec: ModelSpec, dtype: torch.dtype, device: torch.device
+) -> DecodeBackend:
+    if wanted == "eager":
+        log.info("Decode back end: eager, as --decode-backend asks.")
+        return "eager"
+    obstacle = why_unsupported(spec, dtype, device)
+    if obstacle is None:
+        log.info("Decode back end: megakernel.")
+        return "megakernel"
+    if wanted == "megakernel":
+        raise StartupError(f"--decode-backend megakernel cannot run here: {obstacle}.")
+    log.warning("Decode back end: eager, because the megakernel cannot run here: %s.", obstacle)
+    return "eager"

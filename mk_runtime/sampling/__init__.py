@@ -1,0 +1,1 @@
+"""From logits to tokens and logprobs, in PyTorch. csrc/sampler does the same on the GPU."""

@@ -1,0 +1,156 @@
+"""The requests that are being decoded, and the hand-over of their pages to the decoder."""
+
+from collections.abc import Callable
+
+from mk_runtime.cache.block_tables import PagedCache
+from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
+from mk_runtime.cache.sizing import PAGES_AHEAD
+from mk_runtime.decode.interface import Decoder, Emitted, Row
+from mk_runtime.errors import DeviceFault
+from mk_runtime.scheduler.request import Request
+from mk_runtime.scheduler.step_timer import StepTimer
+from mk_runtime.speculative.lengths import DraftPolicy, DraftStats
+
+# The scheduler's loop turns while it waits for a stuck device, so no watchdog would notice.
+STALL_SECONDS = 30
+
+
+def granted_length(request: Request) -> int:
+    """The positions that a decoding request should have pages for."""
+    pages = len(request.tokens) // PAGE_TOKENS + 1 + PAGES_AHEAD
+    return min(pages * PAGE_TOKENS, request.final_length)
+
+
+class RunningBatch:
+    """`requests` may change only while the decoder is parked."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        cache: PagedCache,
+        on_token: Callable[[Request], None],
+        drafts: DraftPolicy | None,
+    ) -> None:
+        self.requests: list[Request] = []
+        self.parked = True
+        self.needs_park = False
+        """A row has ended, or the batch is waiting for a page that is not to be had."""
+        self.step_timer = StepTimer()
+        self.tokens = self.drafted_tokens = 0
+        """Since the start: all that were decoded, and those that accepted drafts added."""
+        self._decoder = decoder
+        self._cache = cache
+        self._on_token = on_token
+        self._waited = 0.0
+        self._drafts = drafts
+        self._draft_limits: list[int] = []
+
+    def take_next_pages(self) -> bool:
+        """Whether every row has a page for its next step."""
+        return all(
+            self._cache.extend(request.block_table, len(request.tokens)) == len(request.tokens)
+            for request in self.requests
+        )
+
+    def resume(self) -> None:
+        """After `take_next_pages` has succeeded."""
+        for request in self.requests:
+            self._cache.extend(request.block_table, granted_length(request))
+        self._decoder.resume([_row(request, bool(self._drafts)) for request in self.requests])
+        self.parked = False
+        self._waited = 0.0
+        for row in range(len(self.requests)):
+            self._send_mask(row)
+        self._draft_limits = [0] * len(self.requests)
+        self._limit_drafts()
+        self.step_timer.start(self.requests)
+
+    def poll(self, timeout: float) -> None:
+        emitted = self._decoder.poll(timeout)
+        self._waited = 0.0 if emitted else self._waited + timeout
+        if self._waited > STALL_SECONDS:
+            raise DeviceFault(f"The decoder gave no token for {STALL_SECONDS} s.")
+        self._absorb(emitted)
+
+    def park(self) -> None:
+        if not self.parked:
+            self.parked = True
+            self._absorb(self._decoder.park())
+            self.step_timer.stop()
+        self.needs_park = False
+
+    def unpin_passed_windows(self) -> None:
+        """Give up the windows at the prompts' ends, as far as that is safe without parking."""
+        for request in self.requests:
+            if request.finish is None:
+                self._cache.insert_in_place(request.block_table)
+
+    def _absorb(self, emitted: Emitted) -> None:
+        on_new_page = []
+        for row, sampled in emitted:
+            request = self.requests[row]
+            had_ended = request.finish is not None
+            request.accept(sampled)
+            if had_ended:
+                continue
+            self._send_mask(row)
+            if self._drafts:
+                request.draft_stats.note(sampled)
+                self.tokens += 1
+                self.drafted_tokens += sampled.draft_index > 0
+            self._on_token(request)
+            self._cache.advance(request.block_table, len(request.tokens) - 1)
+            if request.finish is not None:
+                self.needs_park = True
+            elif request.block_table.filled % PAGE_TOKENS == 0:
+                on_new_page.append(row)
+        if not self.parked:
+            for row in on_new_page:
+                self._grant(row)
+            if emitted:
+                self._limit_drafts()
+
+    def _limit_drafts(self) -> None:
+        if self._drafts is None:
+            return
+        records = [DraftStats() if r.params.constraint else r.draft_stats for r in self.requests]
+        for row, length in enumerate(self._drafts.lengths(records)):
+            if length != self._draft_limits[row]:
+                self._draft_limits[row] = length
+                self._decoder.limit_draft(row, length)
+
+    def _send_mask(self, row: int) -> None:
+        request = self.requests[row]
+        if request.params.constraint and request.finish is None and not self.parked:
+            self._decoder.allow(row, request.mask)
+
+    def _grant(self, row: int) -> None:
+        request = self.requests[row]
+        if request.finish is not None:
+            return
+        block_table, wanted = request.block_table, granted_length(request)
+        had = len(block_table.tables.full)
+        covered = self._cache.extend(block_table, wanted)
+        if covered < wanted and self._cache.available().full:  # So the sliding pool is short.
+            self.unpin_passed_windows()
+            covered = self._cache.extend(block_table, wanted)
+        if len(block_table.tables.full) > had:
+            self._decoder.grant(
+                row, ByPool(block_table.tables.full[had:], block_table.tables.sliding[had:])
+            )
+        if covered <= block_table.filled:
+            self.needs_park = True
+
+
+def _row(request: Request, drafts: bool) -> Row:
+    return Row(
+        token=request.tokens[-1],
+        position=len(request.tokens) - 1,
+        remaining=request.final_length - len(request.tokens),
+        stop_tokens=request.params.stop_tokens,
+        sampling=request.sampling,
+        pages=request.block_table.tables,
+        penalties=request.penalties,
+        masked=request.params.constraint is not None,
+        history=request.tokens if drafts else None,
+    )

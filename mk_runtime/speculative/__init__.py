@@ -1,0 +1,1 @@
+"""Drafters, and the choice of each draft's length."""

@@ -1,0 +1,1 @@
+"""Structured output: compiling grammars, and the masks that hold a request to one."""

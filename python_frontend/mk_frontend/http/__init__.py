@@ -1,0 +1,1 @@
+"""What stands between a socket and SGLang's handlers: routes, access, limits and refusals."""

@@ -1,0 +1,156 @@
+"""Reads JSON bodies within the limits, and says briefly which field is wrong in one."""
+
+import contextlib
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+import orjson
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from mk_frontend.http.refusals import error_response
+from mk_frontend.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES, MAX_SEQUENCES
+
+TOKEN_ID_FIELDS = {
+    "/generate": "input_ids",
+    "/v1/completions": "prompt",
+    "/v1/chat/completions": "input_ids",
+    "/detokenize": "tokens",
+    "/v1/detokenize": "tokens",
+}
+ERRORS_SHOWN = 4
+EXCERPT_CHARACTERS = 40
+_SCOPE_KEY = "mk_frontend.body"
+
+
+class BadBody(HTTPException):
+    """FastAPI hides the message of any other kind of error that reading a body raises."""
+
+
+class LimitedRequest(Request):
+    async def body(self) -> bytes:
+        if not hasattr(self, "_body"):
+            _check_length(int(self.headers.get("content-length", 0)))
+            chunks, length = [], 0
+            async for chunk in self.stream():
+                _check_length(length := length + len(chunk))
+                chunks.append(chunk)
+            self._body = b"".join(chunks)
+        return self._body
+
+    async def json(self) -> Any:
+        if _SCOPE_KEY not in self.scope:
+            try:
+                body = parse(await self.body(), TOKEN_ID_FIELDS.get(self.scope["path"]))
+            except ValueError as error:
+                raise BadBody(HTTPStatus.BAD_REQUEST, str(error)) from None
+            self.scope[_SCOPE_KEY] = body
+        return self.scope[_SCOPE_KEY]
+
+
+def parse(data: bytes, ids_field: str | None) -> dict[str, Any]:
+    """Raises ValueError. Token ids are the one thing that a body may hold millions of."""
+    try:
+        body = orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        excerpt = error.doc[max(0, error.pos - EXCERPT_CHARACTERS) : error.pos + 10]
+        place = f" at character {error.pos}, in {excerpt!r}" if excerpt else ""
+        raise ValueError(f"The body is not valid JSON: {error.msg}{place}.") from None
+    if not isinstance(body, dict):
+        raise ValueError("The body must be a JSON object.")
+    room = MAX_JSON_VALUES
+    for name, value in body.items():
+        if name != ids_field or not _is_token_ids(name, value):
+            room -= _count_values(name, value, room)
+    return body
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    app.add_exception_handler(BadBody, _explain_bad_body)
+    app.add_exception_handler(RequestValidationError, _explain_wrong_types)
+    for kind in (AttributeError, LookupError, TypeError):
+        app.add_exception_handler(kind, _explain_tripped_validator)
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_BODY_BYTES:
+        message = f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB."
+        raise BadBody(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+
+
+def _is_token_ids(name: str, value: Any) -> bool:
+    """Stops at the first wrong id, where pydantic would describe each one three times."""
+    if not (isinstance(value, list) and value and isinstance(value[0], int | float | list)):
+        return False
+    batched = isinstance(value[0], list)
+    if batched and len(value) > MAX_SEQUENCES:
+        raise ValueError(f"{name} may hold at most {MAX_SEQUENCES} prompts, not {len(value)}.")
+    try:
+        msgspec.convert(value, list[list[int]] if batched else list[int])
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{name} must hold token ids: {error}.") from None
+    return True
+
+
+def _count_values(name: str, value: Any, room: int) -> int:
+    count, level = 0, [value]
+    for _ in range(MAX_JSON_DEPTH):
+        count += len(level)
+        if count > room:
+            raise ValueError(f"With {name!r}, the body has over {MAX_JSON_VALUES} JSON values.")
+        containers = [each for each in level if type(each) in (dict, list)]
+        if not containers:
+            return count
+        level = []
+        for each in containers:
+            level += each.values() if type(each) is dict else each
+    raise ValueError(f"In {name!r}, the body is nested more than {MAX_JSON_DEPTH} deep.")
+
+
+async def _explain_bad_body(request: Request, error: Any) -> Response:
+    return error_response(request.scope["path"], error.status_code, error.detail)
+
+
+async def _explain_wrong_types(request: Request, error: Any) -> Response:
+    """SGLang's answer repeats the input for each error, and adds a line of its source."""
+    if isinstance(error.body, bytes):
+        message = "The body must be sent with Content-Type: application/json."
+    else:
+        # A union gives an error for each of its forms. The deepest is in the one that was meant.
+        deepest = sorted(error.errors(), key=lambda each: -len(each["loc"]))[:ERRORS_SHOWN]
+        message = "; ".join(dict.fromkeys(f"{_path(e['loc'])}: {e['msg']}" for e in deepest))
+    return error_response(request.scope["path"], HTTPStatus.BAD_REQUEST, message)
+
+
+def _path(location: Any) -> str:
+    """Without the names of types, such as `list[int]`, that pydantic puts among the keys."""
+    keys = [str(key) for key in location]
+    plain = [k for k in keys if "[" not in k and not k[:1].isupper() and k not in ("str", "int")]
+    return ".".join(plain[1:] or plain)
+
+
+async def _explain_tripped_validator(request: Request, error: Exception) -> Response:
+    """SGLang's validators use some fields before their types are checked."""
+    body = request.scope.get(_SCOPE_KEY)
+    field = getattr(request.scope.get("route"), "body_field", None)
+    model: Any = field and field.field_info.annotation
+    is_model = isinstance(model, type) and issubclass(model, BaseModel)
+    if body is None or not is_model or not _trips(model, body):
+        raise error
+    known = [name for name in model.model_fields if name in body]
+    culprit = next((name for name in known if _trips(model, {name: body[name]})), "The body")
+    message = f"{culprit} does not have the form that this route takes."
+    return error_response(request.scope["path"], HTTPStatus.BAD_REQUEST, message)
+
+
+def _trips(model: Any, body: dict[str, Any]) -> bool:
+    try:
+        with contextlib.suppress(ValidationError):
+            model.model_validate(body)
+    except (AttributeError, LookupError, TypeError):
+        return True
+    return False

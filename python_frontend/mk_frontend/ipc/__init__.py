@@ -1,0 +1,1 @@
+"""The scheduler's end of SGLang's ZMQ sockets."""

@@ -1,0 +1,202 @@
+"""The scheduler process's sockets to SGLang's tokenizer and detokenizer."""
+
+import dataclasses
+import gc
+import logging
+import math
+import random
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import zmq
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+from sglang.srt.managers import io_struct as io
+from sglang.srt.server_args import PortArgs
+from sglang.srt.utils.network import get_zmq_socket
+
+from mk_frontend.grammar.compiler import GrammarCompiler
+from mk_frontend.grammar.queue import GrammarQueue
+from mk_frontend.grammar.thinking import ThinkingMarkers
+from mk_frontend.ipc import control, convert
+from mk_frontend.ipc.stats import StatsPublisher
+from mk_frontend.messages import (
+    Abort,
+    Aborted,
+    Continue,
+    Failed,
+    FlushCache,
+    Incoming,
+    Output,
+    Pause,
+    SchedulerStats,
+    ServerInfo,
+)
+
+logger = logging.getLogger(__name__)
+
+CLOSE_WITHIN_MS = 1000
+GRAMMAR_POLL_SECONDS = 0.002
+
+
+class ZmqLink:
+    """Implements `messages.Link`. Without a tokenizer, tokens bypass the detokenizer."""
+
+    _info: ServerInfo
+    _loads: StatsPublisher
+
+    def __init__(
+        self,
+        ports: PortArgs,
+        launcher: Connection,
+        tokenizer: Any,
+        seed: int | None,
+        reasoning_parser: str | None = None,
+        compiler: GrammarCompiler | None = None,
+    ) -> None:
+        self._ports = ports
+        self._launcher = launcher
+        self._tokenizer = tokenizer
+        self._seeds = random.Random(seed)
+        self._markers = ThinkingMarkers.of(reasoning_parser, tokenizer)
+        self._compiling = GrammarQueue(compiler, self._markers)
+        self._open: dict[str, convert.OpenRequest] = {}
+        self.is_ready = False
+
+        self._context = zmq.Context()
+        self._requests = self._connect(zmq.PULL, ports.scheduler_input_ipc_name)
+        self._rpc = self._connect(zmq.DEALER, ports.rpc_ipc_name)
+        self._replies = self._connect(zmq.PUSH, ports.tokenizer_ipc_name)
+        self._outputs = self._replies
+        if tokenizer is not None:
+            self._outputs = self._connect(zmq.PUSH, ports.detokenizer_ipc_name)
+        self._poller = zmq.Poller()
+        self._poller.register(self._requests, zmq.POLLIN)
+        self._poller.register(self._rpc, zmq.POLLIN)
+
+    def ready(self, info: ServerInfo, load: Callable[[], SchedulerStats]) -> None:
+        self._info = info
+        self._loads = StatsPublisher(self._ports, info, load)
+        self.is_ready = True
+        self._launcher.send({"status": "ready", **_server_info(info)})
+
+    def receive(self, timeout: float) -> list[Incoming]:
+        self._loads.publish_if_due()
+        incoming: list[Incoming] = []
+        if self._compiling:
+            timeout = min(timeout, GRAMMAR_POLL_SECONDS)
+        while readable := self._poller.poll(math.ceil(timeout * 1000)):
+            timeout = 0
+            for socket, _ in readable:
+                incoming += self._handle(io.sock_recv(socket))
+        for compiled in self._compiling.take_compiled():
+            if isinstance(compiled, Output):
+                self.send([compiled])
+            else:
+                incoming.append(compiled)
+        return incoming
+
+    def send(self, outputs: Sequence[Output]) -> None:
+        if not outputs:
+            return
+        batch = []
+        for output in outputs:
+            state = self._open[output.id] if output.finish is None else self._open.pop(output.id)
+            if output.tokens and not state.completion_tokens:
+                self._loads.count_prompt(len(state.request.prompt), output.cached_tokens)
+            self._loads.count_output(len(output.tokens))
+            batch.append((state, output))
+        io.sock_send(self._outputs, convert.output_batch(batch))
+
+    def flushed(self, refusal: str | None = None) -> None:
+        reply = io.FlushCacheReqOutput(success=refusal is None, message=refusal or "")
+        io.sock_send(self._replies, reply)
+
+    def text(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
+        return self._tokenizer.decode(list(tokens), skip_special_tokens=skip_special_tokens)
+
+    def close(self) -> None:
+        if self.is_ready:
+            self._loads.close()
+        self._compiling.close()
+        self._context.destroy(linger=CLOSE_WITHIN_MS)
+
+    def _connect(self, kind: zmq.SocketType, address: str) -> zmq.Socket[bytes]:
+        return get_zmq_socket(self._context, kind, address, False)
+
+    def _handle(self, message: Any) -> list[Incoming]:
+        match message:
+            case io.TokenizedGenerateReqInput():
+                return self._admit(message)
+            case io.BatchTokenizedGenerateReqInput():
+                return [request for one in message.batch for request in self._admit(one)]
+            case io.AbortReq(abort_all=True):
+                return [abort for id in list(self._open) for abort in self._abort(id)]
+            case io.AbortReq():
+                # SGLang's scheduler takes this for a prefix, so that a client who drops request
+                # "a1" ends "a10" too. We expand prefixes only in the route /abort_request.
+                return self._abort(message.rid) if message.rid in self._open else []
+            case io.FlushCacheReqInput():
+                return [FlushCache()]
+            case io.PauseGenerationReqInput():
+                return [Pause(retract=message.mode == "retract")]
+            case io.ContinueGenerationReqInput():
+                return [Continue()]
+            case io.ShutdownReq():
+                raise SystemExit
+            case io.GetInternalStateReq():
+                state = self._loads.internal_state()
+                io.sock_send(self._replies, io.GetInternalStateReqOutput(internal_state=state))
+            case io.FreezeGCReq():
+                gc.freeze()
+                io.sock_send(self._outputs, message)
+            case io.ConfigureLoggingReq():
+                if message.log_level is not None:
+                    logging.getLogger().setLevel(message.log_level.upper())
+                io.sock_send(self._outputs, message)
+            case io.RpcReqInput():
+                io.sock_send(self._rpc, control.refusal(message))
+            case _ if type(message) in control.REFUSED_WITH:
+                io.sock_send(self._replies, control.refusal(message))
+            case _ if isinstance(message, control.DROPPED):
+                logger.warning("This server does not support %s.", type(message).__name__)
+            case _:
+                raise TypeError(f"SGLang sent an unknown message, {type(message).__name__}.")
+        return []
+
+    def _admit(self, message: io.TokenizedGenerateReqInput) -> list[Incoming]:
+        try:
+            return self._open_request(message)
+        except Exception as error:  # The checks missed something, which costs this request alone.
+            logger.exception("Request %r could not be admitted.", message.rid)
+            self._open[message.rid] = convert.unreadable_request(message.rid)
+            self.send([Output(message.rid, finish=Failed.to_start(error))])
+            return []
+
+    def _open_request(self, message: io.TokenizedGenerateReqInput) -> list[Incoming]:
+        busy = bool(self._open)
+        state = convert.open_request(message, self._info, self._seeds, self._markers)
+        self._open[message.rid] = state
+        if busy and message.rid.startswith(HEALTH_CHECK_RID_PREFIX):
+            # Any answer shows that the loop turns, and this one does not pause the batch.
+            self.send([Output(message.rid, finish=Aborted())])
+            return []
+        return [] if self._compiling.hold(state.request, message) else [state.request]
+
+    def _abort(self, request_id: str) -> list[Incoming]:
+        if not self._compiling.drop(request_id):
+            return [Abort(request_id)]
+        self.send([Output(request_id, finish=Aborted())])
+        return []
+
+
+def _server_info(info: ServerInfo) -> dict[str, Any]:
+    """Under SGLang's names, where it has them."""
+    fields = dataclasses.asdict(info)
+    return {
+        "context_length": fields.pop("max_context"),
+        "max_req_input_len": info.max_context - 1,
+        "max_total_num_tokens": fields.pop("kv_tokens"),
+        **fields.pop("details"),
+        **fields,
+    }

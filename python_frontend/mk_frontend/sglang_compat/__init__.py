@@ -1,0 +1,1 @@
+"""Every subclass of, and every write into, SGLang's private parts."""

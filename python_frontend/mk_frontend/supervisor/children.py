@@ -1,0 +1,115 @@
+"""The entry points of the scheduler and detokenizer processes."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import setproctitle
+import zmq
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.managers.detokenizer_manager import DetokenizerManager
+from sglang.srt.runtime_context import publish
+from sglang.srt.server_args import PortArgs, ServerArgs
+from sglang.srt.utils import configure_logger
+from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+from tqdm import tqdm
+
+from mk_frontend.errors import StartupError, one_sentence
+from mk_frontend.grammar.compiler import GrammarCompiler
+from mk_frontend.ipc.link import ZmqLink
+from mk_frontend.messages import Incoming, Link
+from mk_frontend.supervisor.heartbeat import Heartbeat
+from mk_frontend.supervisor.watchdog import SHOW_STACKS
+
+logger = logging.getLogger(__name__)
+
+IDLE_BEAT_MS = 250
+
+Scheduler = Callable[[Link], None]
+"""Serves until the link raises SystemExit. Raises LaunchError if it cannot start."""
+
+
+def run_scheduler(
+    scheduler: Scheduler,
+    reports: Connection,
+    heartbeat: Path,
+    server_args: ServerArgs,
+    ports: PortArgs,
+    gpu_id: int,
+    tp_rank: int,
+    pp_rank: int,
+    dp_rank: int | None,
+    launcher: Connection,
+) -> None:
+    """SGLang passes the arguments from `server_args` on."""
+    with _running_as("scheduler", server_args, reports):
+        tokenizer = None
+        if not server_args.skip_tokenizer_init:
+            logger.info("Loading the tokenizer, and indexing it for grammars.")
+            tokenizer = get_tokenizer(
+                server_args.tokenizer_path, trust_remote_code=server_args.trust_remote_code
+            )
+        compiler = GrammarCompiler.of(tokenizer, ModelConfig.from_server_args(server_args))
+        link = _BeatingLink(
+            ports,
+            launcher,
+            tokenizer,
+            server_args.random_seed,
+            server_args.reasoning_parser,
+            compiler,
+        )
+        link.heartbeat = Heartbeat(heartbeat)
+        with contextlib.suppress(SystemExit):
+            scheduler(link)
+        link.close()
+
+
+def run_detokenizer(
+    reports: Connection, heartbeat: Path, server_args: ServerArgs, ports: PortArgs
+) -> None:
+    with _running_as("detokenizer", server_args, reports):
+        beat = Heartbeat(heartbeat).beat
+        detokenizer = DetokenizerManager(server_args, ports)
+        detokenizer.soft_watchdog.feed = beat  # SGLang calls it after each message.
+        detokenizer.recv_from_scheduler.rcvtimeo = IDLE_BEAT_MS
+        while True:
+            beat()
+            with contextlib.suppress(zmq.Again):
+                detokenizer.event_loop()
+
+
+class _BeatingLink(ZmqLink):
+    heartbeat: Heartbeat
+
+    def receive(self, timeout: float) -> list[Incoming]:
+        self.heartbeat.beat()
+        return super().receive(timeout)
+
+
+@contextlib.contextmanager
+def _running_as(role: str, server_args: ServerArgs, reports: Connection) -> Iterator[None]:
+    setproctitle.setproctitle(f"sglang::{role}")
+    faulthandler.enable()
+    faulthandler.register(SHOW_STACKS)
+    # tqdm's own lock is a file in /dev/shm, which a killed process would leave there.
+    tqdm.set_lock(threading.RLock())
+    configure_logger(server_args)
+    logging.getLogger("sglang.srt.mem_cache").setLevel(logging.WARNING)
+    publish(server_args, role=role)
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, StartupError):
+            for note in getattr(error, "__notes__", []):
+                print(note, file=sys.stderr)
+        else:
+            logger.exception("The %s failed.", role)
+        reports.send(one_sentence(error, f"The {role} failed"))
+        # At once: an orderly exit would wait for sockets, grammars and a GPU that may be stuck.
+        os._exit(1)

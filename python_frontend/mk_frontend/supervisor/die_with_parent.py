@@ -1,0 +1,43 @@
+"""Ties a child process to its parent. Nothing here is slow to import."""
+
+import ctypes
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+def die_with(parent: int) -> None:
+    """Linux sends the signal when the thread that started this process ends."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+class DiesWithParent:
+    """The target of a spawned process, which then leaves it to its parent when to end.
+
+    Unpickling a target imports SGLang, which takes many seconds, so the tie is made before that.
+    """
+
+    def __init__(self, target: Callable[..., None]) -> None:
+        self._parent = os.getpid()
+        self._target = target
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        _tie(self._parent)  # A forked process has unpickled nothing.
+        self._target(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _tie, (self._parent,), vars(self)
+
+
+def _tie(parent: int) -> DiesWithParent:
+    die_with(parent)
+    # A terminal sends Ctrl-C to every process of the server, and systemd does so with SIGTERM.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    return DiesWithParent.__new__(DiesWithParent)

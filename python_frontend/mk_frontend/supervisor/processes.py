@@ -1,0 +1,241 @@
+"""SGLang's tokenizer and detokenizer around our scheduler, for the server and for `Engine`."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import resource
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import psutil
+from sglang.srt.entrypoints.engine import Engine, init_tokenizer_manager
+from sglang.srt.function_call.function_call_parser import FunctionCallParser
+from sglang.srt.parser.reasoning_parser import ReasoningParser
+from sglang.srt.server_args import PortArgs, ServerArgs
+from sglang.srt.utils import configure_logger
+from sglang.version import __version__ as sglang_version
+
+from mk_frontend.errors import StartupError, one_sentence
+from mk_frontend.grammar import sandbox
+from mk_frontend.options import Options
+from mk_frontend.sglang_compat.north_parsers import install_parsers
+from mk_frontend.sglang_compat.stoppable import StoppableManager
+from mk_frontend.supervisor import children
+from mk_frontend.supervisor.die_with_parent import DiesWithParent
+from mk_frontend.supervisor.heartbeat import Heartbeat
+from mk_frontend.supervisor.run_folder import RunFolder
+from mk_frontend.supervisor.watchdog import Pulse, Watchdog, describe_end
+
+logger = logging.getLogger(__name__)
+
+# These describe the settings, back ends and timings of SGLang's own scheduler, or refused routes.
+SILENCED_LOGGERS = (
+    "sglang.srt.arg_groups",
+    "sglang.srt.entrypoints.engine",
+    "sglang.srt.plugins",
+    "sglang.srt.entrypoints.openai.serving_rerank",
+)
+SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
+OURS = ("watchdog_timeout",)
+ROLES = ("scheduler", "detokenizer")
+SOCKETS = ("tokenizer", "scheduler_input", "detokenizer", "rpc", "metrics")
+METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+MEGAKERNEL_WATCHDOG_SECONDS = 60
+# One chunk of prefill can take minutes on a CPU.
+EAGER_WATCHDOG_SECONDS = 1800
+REAP_SECONDS = 60
+
+
+class Processes:
+    """Starts the scheduler and the detokenizer, watches them, and ends them."""
+
+    manager: StoppableManager
+    watchdog: Watchdog
+
+    def __init__(
+        self, options: Options, settings: Mapping[str, Any], scheduler: children.Scheduler
+    ) -> None:
+        """`settings` are fields of SGLang's `ServerArgs`."""
+        _check_parser_names(settings)
+        install_parsers()
+        for name in SILENCED_LOGGERS:
+            logging.getLogger(name).setLevel(logging.ERROR)
+        self.fault: str | None = None
+        self.after_fault: Callable[[], None] = lambda: None
+        """Called from any thread, once the requests are being failed."""
+        self._options = options
+        self._settings: dict[str, Any] = {
+            "model_path": options.model_path,
+            "load_format": options.load_format,
+            **settings,
+        }
+        self._scheduler = scheduler
+        self._reports, self._report_writer = multiprocessing.Pipe(duplex=False)
+        self._children: dict[str, Any] = {}
+        self._opened = contextlib.ExitStack()
+        self.folder = RunFolder()
+        self._opened.callback(self.folder.remove)
+
+    def server_args(self) -> ServerArgs:
+        given = {name: value for name, value in self._settings.items() if name not in OURS}
+        # SGLang's processes never use the GPU, whatever the scheduler does.
+        return ServerArgs(device="cpu", **given)
+
+    def launch(self, server_args: ServerArgs) -> tuple[Any, ...]:
+        """Returns what SGLang's `Engine._launch_subprocesses` does, with our watchdog for its."""
+        configure_logger(server_args)
+        logger.info("Starting the scheduler and the detokenizer.")
+        _raise_the_limit_on_open_files()
+        if server_args.enable_metrics and METRICS_FOLDER not in os.environ:
+            os.environ[METRICS_FOLDER] = str(self.folder.path)
+            self._opened.callback(os.environ.pop, METRICS_FOLDER, None)
+        beats = [self.folder.path / f"{role}-heartbeat" for role in ROLES]
+        launched = _launcher(self._children)._launch_subprocesses(
+            server_args,
+            self._start_manager,
+            DiesWithParent(
+                partial(children.run_scheduler, self._scheduler, self._report_writer, beats[0])
+            ),
+            DiesWithParent(partial(children.run_detokenizer, self._report_writer, beats[1])),
+            self._ports(),
+        )
+        manager, templates, ports, started, their_watchdog, daemons = launched
+        their_watchdog.stop()
+
+        (info,) = started.scheduler_infos
+        is_fast = info["decode_backend"] == "megakernel"
+        timeout = self._settings["watchdog_timeout"] = self._settings.get("watchdog_timeout") or (
+            MEGAKERNEL_WATCHDOG_SECONDS if is_fast else EAGER_WATCHDOG_SECONDS
+        )
+        pulses = [
+            Pulse(role, self._children[role].pid, Heartbeat(path).count)
+            for role, path in zip(ROLES, beats, strict=True)
+        ]
+        sandboxes = (each for each in self._helpers() if _has_title(each, sandbox.TITLE))
+        helpers = dict(zip(["grammar compiler"], sandboxes, strict=False))
+        self.watchdog = Watchdog(self._children, helpers, pulses, self._reports, timeout, self.fail)
+        self.watchdog.start()
+        return manager, templates, ports, started, self.watchdog, daemons
+
+    @contextlib.contextmanager
+    def explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            logger.debug("The server could not start.", exc_info=True)
+            if self._reports.poll():
+                raise StartupError(self._reports.recv()) from None
+            for role, child in self._children.items():
+                if child.exitcode is not None:
+                    raise StartupError(describe_end(role, child.exitcode)) from None
+            raise StartupError(one_sentence(error, "The server could not start")) from None
+
+    def fail(self, cause: str) -> None:
+        """Nothing can be served any more. Any thread may call it."""
+        if self.fault is None:
+            self.fault = cause
+            logger.critical("%s Open requests fail, and the server stops.", cause)
+            self.manager.fail_requests(HTTPStatus.INTERNAL_SERVER_ERROR, cause)
+            self.kill()
+            self.after_fault()
+
+    async def server_info(self, scheduler_info: Mapping[str, Any]) -> dict[str, Any]:
+        """SGLang's own answer lists hundreds of its defaults, which say nothing about us."""
+        return {
+            **{name: value for name, value in self._settings.items() if name not in SECRETS},
+            "disable_radix_cache": self._options.disable_radix_cache,
+            **dict.fromkeys(["tp_size", "dp_size", "pp_size"], 1),
+            **scheduler_info,
+            "internal_states": await self.manager.get_internal_state(),
+            "open_requests": len(self.manager.rid_to_state),
+            "pid": os.getpid(),
+            "version": sglang_version,
+        }
+
+    def kill(self) -> None:
+        """Spares the program's other child processes."""
+        if hasattr(self, "watchdog"):
+            self.watchdog.stop()
+        helpers = self._helpers()
+        for process in [*self._children.values(), *helpers]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        for child in self._children.values():
+            child.join(REAP_SECONDS)  # The GPU's memory is free only then.
+        self._opened.close()
+
+    def _ports(self) -> PortArgs:
+        return PortArgs(
+            **{f"{name}_ipc_name": f"ipc://{self.folder.path / name}" for name in SOCKETS},
+            nccl_port=0,
+            tokenizer_worker_ipc_name=None,
+            decoupled_spec_ipc_config=None,
+            instance_id=self.folder.path.name,
+        )
+
+    def _start_manager(self, server_args: ServerArgs, ports: PortArgs) -> Any:
+        def make_manager(*args: Any) -> StoppableManager:
+            self.manager = StoppableManager(*args)
+            self.manager.on_fault = self.fail
+            self._opened.callback(self.manager.close)
+            return self.manager
+
+        return init_tokenizer_manager(server_args, ports, make_manager)
+
+    def _helpers(self) -> list[psutil.Process]:
+        """The grammar sandbox with its jobs, and compilers."""
+        helpers: list[psutil.Process] = []
+        for child in self._children.values():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                helpers += psutil.Process(child.pid).children(True) if child.is_alive() else []
+        return helpers
+
+
+def _launcher(started: dict[str, Any]) -> Any:
+    """SGLang's launcher, which here gives its processes to `started` even if it then fails."""
+
+    class Launcher(Engine):
+        @classmethod
+        def _launch_scheduler_processes(cls, *args: Any, **kwargs: Any) -> Any:
+            result = _, (started["scheduler"],) = super()._launch_scheduler_processes(
+                *args, **kwargs
+            )
+            return result
+
+        @classmethod
+        def _launch_detokenizer_subprocesses(cls, **kwargs: Any) -> Any:
+            result = (started["detokenizer"],), _ = super()._launch_detokenizer_subprocesses(
+                **kwargs
+            )
+            return result
+
+    return Launcher
+
+
+def _has_title(process: psutil.Process, title: str) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return title in process.cmdline()
+    return False
+
+
+def _raise_the_limit_on_open_files() -> None:
+    """SGLang asks for 65,535. Where that is too many, it warns, and stays at the soft limit."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < most < 65_535:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _check_parser_names(settings: Mapping[str, Any]) -> None:
+    for field, known in [
+        ("reasoning_parser", ReasoningParser.DetectorMap),
+        ("tool_call_parser", FunctionCallParser.ToolCallParserEnum),
+    ]:
+        if (name := settings.get(field)) not in (None, "auto", *known):
+            flag, names = "--" + field.replace("_", "-"), ", ".join(sorted(known))
+            raise StartupError(f"{flag} {name} is not one of auto, none, {names}.")
