@@ -1,7 +1,8 @@
 """Write a stand-in for North Mini Code, to serve with `--load-format dummy`.
 
-The config and the chat template are North's. The tokenizer is made up: a byte-level BPE of the
-same size, with North's markers and the three ids that its config names.
+The config is North's. The tokenizer is made up: a byte-level BPE of the same size, with North's
+markers and the three ids that its config names. So is the chat template, which writes North's
+format, unless --chat-template gives the real one.
 With --config, it stands in for another model, and has no markers and no chat template.
 """
 
@@ -19,6 +20,7 @@ from mk_runtime.errors import StartupError
 from mk_runtime.models.config import read_json, spec_from_config
 
 DATA = Path(__file__).parent.parent / "test" / "data"
+TEMPLATE = Path(__file__).with_suffix(".jinja")
 VOCAB_SIZE = 262_144
 PAD, BOS, EOS = "<PAD>", "<BOS_TOKEN>", "<|END_OF_TURN_TOKEN|>"
 SPECIAL = {
@@ -46,8 +48,8 @@ TOKENIZER_CONFIG = {
 }
 
 
-def write_model(folder: Path) -> None:
-    write_tokenizer(folder)
+def write_model(folder: Path, template: Path = TEMPLATE) -> None:
+    write_tokenizer(folder, template)
     shutil.copyfile(DATA / "north-mini-code.json", folder / "config.json")
     generation = {
         "pad_token_id": SPECIAL[PAD],
@@ -68,12 +70,12 @@ def write_other_model(folder: Path, config: Path) -> None:
     (folder / "config.json").write_bytes(config.read_bytes())
 
 
-def write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, template: Path = TEMPLATE) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / "chat_template.jinja").write_bytes(template.read_bytes())
     _tokenizer().save(str(folder / "tokenizer.json"), pretty=False)
     config = TOKENIZER_CONFIG | {"pad_token": PAD, "bos_token": BOS, "eos_token": EOS}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
-    shutil.copyfile(DATA / "north-chat-template.jinja", folder / "chat_template.jinja")
 
 
 def _tokenizer() -> Tokenizer:
@@ -125,7 +127,11 @@ def _pieces(count: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new or empty folder, or an earlier stand-in")
-    parser.add_argument("--config", type=Path, help="another model's config.json")
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument(
+        "--chat-template", type=Path, default=TEMPLATE, help="North's own, if at hand"
+    )
+    model.add_argument("--config", type=Path, help="another model's config.json")
     args = parser.parse_args()
     folder = args.folder
     try:
@@ -134,7 +140,7 @@ def main() -> None:
         if args.config:
             write_other_model(folder, args.config)
         else:
-            write_model(folder)
+            write_model(folder, args.chat_template)
     except OSError as error:
         parser.error(f"{error.filename}: {error.strerror}")
     except StartupError as error:

@@ -4,9 +4,11 @@ import re
 
 import pytest
 from tokenizers import Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from mk_runtime.models.config import read_spec
 from support.paged import real_config
+from support.real_models import NORTH_TEMPLATE, real_text
 from support.servers import run
 
 
@@ -31,7 +33,7 @@ def test_it_fits_the_config(folder, tokenizer):
 
 def test_each_marker_of_the_template_is_one_token(folder, tokenizer):
     markers = set(re.findall(r"<\|\w+\|>", (folder / "chat_template.jinja").read_text()))
-    assert len(markers) == 14
+    assert len(markers) == 13
     assert all(len(tokenizer.encode(m, add_special_tokens=False)) == 1 for m in markers)
 
 
@@ -62,3 +64,19 @@ def test_a_checkpoint_is_not_overwritten(tmp_path):
     (tmp_path / "model.safetensors").touch()
     assert run("benchmark.stand_in", tmp_path).returncode != 0
     assert not (tmp_path / "config.json").exists()
+
+
+def test_its_template_writes_an_answer_as_the_real_one_does(folder):
+    def turns(template):
+        calls = [{"id": name, "function": {"name": "f", "arguments": {"é": [1]}}} for name in "ab"]
+        messages = [
+            {"role": "user", "content": "Go."},
+            {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": calls},
+            {"role": "assistant", "reasoning_content": "So.", "content": "Done."},
+        ]
+        [text], _ = render_jinja_template(
+            [messages], chat_template=template, add_generation_prompt=True
+        )
+        return text[text.index("<|USER_TOKEN|>") :]
+
+    assert turns((folder / "chat_template.jinja").read_text()) == turns(real_text(NORTH_TEMPLATE))

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from mk_frontend.chat.north import template as north_template
 from mk_frontend.sglang_compat import warm_turns
 from mk_runtime.models.loader.hub import model_folder
-from support.servers import REPOSITORY, run
+from support.real_models import NORTH_TEMPLATE, real_path, real_text
+from support.servers import run
 
-NORTH = (REPOSITORY / "test/data/north-chat-template.jinja").read_text()
 AS_IS = {"add_special_tokens": False}
 OPTIONS = [{}, {}, {"regen_tool_call_ids": False}, {"documents": [{"text": "d"}], "tools": []}]
 FRAGMENTS = [
@@ -25,8 +25,8 @@ FRAGMENTS = [
 
 @pytest.fixture(scope="module")
 def north(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("north")
-    assert run("benchmark.stand_in", folder).returncode == 0
+    folder, template = tmp_path_factory.mktemp("north"), real_path(NORTH_TEMPLATE)
+    assert run("benchmark.stand_in", folder, "--chat-template", template).returncode == 0
     return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
@@ -162,25 +162,16 @@ def test_rendering_reads_each_message_a_fixed_number_of_times(north):
             call = {"id": str(number), "function": {"name": "read", "arguments": {}}}
             messages.append(Counted(role="assistant", content="", tool_calls=[call]))
             messages.append(Counted(role="tool", content="done", tool_call_id=str(number)))
-        render(north, messages, **north_template.shortcut(NORTH, messages))
+        render(north, messages, **north_template.shortcut(north.chat_template, messages))
         return Counted.reads
 
     assert reads(80) <= 4 * reads(20) + 10
 
 
-@pytest.mark.parametrize(
-    "template",
-    [
-        None,
-        {"default": NORTH},
-        NORTH.replace("counter.value + 1", "counter.value + 2"),
-        NORTH + "{{ tool_ids_seen.value }}",
-        "{% set messages = messages[1:] %}" + NORTH,
-    ],
-    ids=["none", "named", "other numbers", "other use", "other messages"],
-)
-def test_other_templates_are_left_alone(template):
-    assert north_template.shortcut(template, []) == {}
+def test_other_templates_are_left_alone():
+    real = real_text(NORTH_TEMPLATE)
+    for template in (None, {"default": real}, "{% set messages = messages[1:] %}" + real):
+        assert north_template.shortcut(template, []) == {}
 
 
 def test_a_bad_schema_is_refused_each_time():

@@ -246,4 +246,4 @@ def test_json_mode_is_announced_and_a_null_stream_is_no_stream(model, server):
     body = {"model": "north", "input": "Hi", "text": {"format": {"type": "json_object"}}}
     answer = server.post("/v1/responses", body | {"stream": None}).json()
     assert answer["output"][-1]["content"][0]["text"] == "{}"
-    assert "When generating JSON objects" in model.prompt
+    assert "Answer in bare JSON" in model.prompt

@@ -1,11 +1,12 @@
 """Renders North's chat template in time that is linear in the conversation.
 
 For each tool result, the template searches every message for the call, and copies two lists. We
-swap those passages for look-ups with the same outcome. A template that lacks any of them, to the
-letter, is left alone.
+swap those passages for look-ups with the same outcome. The template is known by its SHA-256, and
+any other is left alone.
 """
 
 import functools
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,30 +18,15 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 Messages = Sequence[Mapping[str, Any]]
 
-_SEARCH_FOR_THE_CALL = """
-    {%- set counter = namespace(value=0) %}
-    {%- set tool_call_id_seen = namespace(value=false) %}
-    {%- for msg in messages %}
-        {%- if msg.tool_calls %}
-            {%- for tool_call in msg.tool_calls %}
-                {%- if tool_call.id == tool_call_id and not tool_call_id_seen.value -%}
-                    {{ counter.value }}
-                    {%- set tool_call_id_seen.value = true %}
-                {%- endif %}
-                {%- set counter.value = counter.value + 1 %}
-            {%- endfor %}
-        {%- endif %}
-    {%- endfor %}
-"""
-_SWAPS = {
-    _SEARCH_FOR_THE_CALL: "{{ lookups.call_number(tool_call_id) }}",
-    "messages[loop.index0 + 1:]": "lookups.messages_after(loop.index0)",
-    "{%- set tool_ids_seen = namespace(value=[]) %}": "{%- set _ = none %}",
-    "message.tool_call_id not in tool_ids_seen.value": "not lookups.is_shown(message.tool_call_id)",
-    "set tool_ids_seen.value = tool_ids_seen.value + [msg.tool_call_id]": (
-        "set _ = lookups.mark_shown(msg.tool_call_id)"
-    ),
-}
+_DIGEST = "d8366efb9f07c571da620ce6a924594fc52c80273a0fbb46a38b643972df95fd"
+# The start and end of each slow passage, in characters, and what takes its place.
+_SWAPS = [
+    (2351, 2914, "{{ lookups.call_number(tool_call_id) }}"),  # the search for a result's call
+    (6135, 6181, "{%- set _ = none %}"),  # the list of results that were shown
+    (11647, 11694, "not lookups.is_shown(message.tool_call_id)"),  # the search of that list
+    (11833, 11859, "lookups.messages_after(loop.index0)"),  # the copy of the later messages
+    (11979, 12045, "set _ = lookups.mark_shown(msg.tool_call_id)"),  # the copy of that list
+]
 
 
 def shortcut(template: object, messages: Messages) -> dict[str, Any]:
@@ -51,12 +37,10 @@ def shortcut(template: object, messages: Messages) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=4)
 def _with_lookups(template: str) -> str | None:
-    if "lookups" in template or any(template.count(passage) != 1 for passage in _SWAPS):
+    if hashlib.sha256(template.encode(errors="replace")).hexdigest() != _DIGEST:
         return None
-    for passage, swap in _SWAPS.items():
-        template = template.replace(passage, swap)
-    if "tool_ids_seen" in template or "set messages" in template:
-        return None
+    for start, end, swap in reversed(_SWAPS):
+        template = template[:start] + swap + template[end:]
     # transformers keeps each compiled template, with an environment of its own.
     environment = _compile_jinja_template(template).environment
     _read_fields_directly(environment)
