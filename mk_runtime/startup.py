@@ -14,6 +14,7 @@ from mk_frontend.chat.parser_choice import parsers_for, template_text
 from mk_frontend.flags import Flags
 from mk_frontend.messages import Link
 from mk_frontend.options import Options
+from mk_frontend.sglang_compat.table import check_sglang
 from mk_runtime.errors import StartupError
 from mk_runtime.jit import find_nvcc
 from mk_runtime.models.config import eos_token_ids, read_config, read_spec
@@ -26,6 +27,7 @@ PARSER_FIELDS = ("reasoning_parser", "tool_call_parser")
 def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], None]]:
     """The scheduler's options, SGLang's settings and the scheduler. Downloads the model."""
     options, settings = flags.options, dict(flags.server)
+    check_sglang()
     if options.decode_backend == "megakernel":
         find_nvcc()
 

@@ -4,9 +4,8 @@ import atexit
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-import sglang.srt.entrypoints.engine as sglang_engine
-
 from mk_frontend.options import Options
+from mk_frontend.sglang_compat.launcher import SupervisedEngine
 from mk_frontend.supervisor import children
 from mk_frontend.supervisor.processes import Processes
 
@@ -16,13 +15,14 @@ SERVED = frozenset({
 })  # fmt: skip
 
 
-class OfflineEngine(sglang_engine.Engine):
+class OfflineEngine(SupervisedEngine):
     """After a fault its requests fail, and the program goes on."""
 
     def __init__(
         self, options: Options, settings: Mapping[str, Any], scheduler: children.Scheduler
     ) -> None:
-        self._processes = processes = Processes(options, settings, scheduler)
+        self._supervisor = processes = Processes(options, settings, scheduler)
+        self.launch = processes.launch
         try:
             with processes.explaining_failure():
                 super().__init__(server_args=processes.server_args())
@@ -30,24 +30,20 @@ class OfflineEngine(sglang_engine.Engine):
             self.shutdown()
             raise
 
-    def _launch_subprocesses(self, server_args: Any, **hooks: Any) -> tuple[Any, ...]:
-        return self._processes.launch(server_args)
-
     def get_server_info(self) -> dict[str, Any]:
-        (scheduler_info,) = self._scheduler_init_result.scheduler_infos
-        return self.loop.run_until_complete(self._processes.server_info(scheduler_info))
+        return self.loop.run_until_complete(self._supervisor.server_info())
 
     def shutdown(self) -> None:
-        """Unlike SGLang's, spares the program's other child processes."""
+        """Unlike SGLang's shutdown, this leaves the program's other child processes alone."""
         atexit.unregister(self.shutdown)
-        # Left running, its tasks would take a closed socket for a fault.
+        # If they kept running, the manager's tasks would report the closed socket as a fault.
         manager = getattr(self, "tokenizer_manager", None)
         for task in manager.asyncio_tasks if manager else ():
             if not task.get_loop().is_closed():
                 task.cancel()
         if (rpc := getattr(self, "send_to_rpc", None)) is not None:
             rpc.close(linger=0)
-        self._processes.close()
+        self._supervisor.close()
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
@@ -57,7 +53,7 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-for _name in dir(sglang_engine.Engine):
+for _name in dir(SupervisedEngine):
     _is_public = not _name.startswith("_") and not _name.endswith(("_func", "_class"))
-    if _is_public and _name not in SERVED and callable(getattr(sglang_engine.Engine, _name)):
+    if _is_public and _name not in SERVED and callable(getattr(SupervisedEngine, _name)):
         setattr(OfflineEngine, _name, _refusal(_name))

@@ -11,18 +11,18 @@ import urllib.request
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from sglang.srt.entrypoints import http_server
-from sglang.srt.managers.tokenizer_manager import ServerStatus
+import uvicorn
+from sglang.srt.environ import envs
 from sglang.srt.server_args import ServerArgs
+from sglang.srt.utils import set_uvicorn_logging_configs
 
 from mk_frontend import preflight
-from mk_frontend.chat.north import PARSER_NAME
 from mk_frontend.errors import one_sentence
-from mk_frontend.http import log_filter
-from mk_frontend.http.routes import install_routes
+from mk_frontend.http.auth import RequireApiKey
+from mk_frontend.http.slow_clients import StallTimeoutProtocol
 from mk_frontend.options import Options
-from mk_frontend.sglang_compat import forced_calls, responses
-from mk_frontend.sglang_compat.north_install import install_chat_handlers
+from mk_frontend.sglang_compat.app import build_app
+from mk_frontend.sglang_compat.chat_routes import install_chat_routes
 from mk_frontend.supervisor import children
 from mk_frontend.supervisor.processes import Processes
 from mk_frontend.supervisor.shutdown import Shutdown
@@ -36,34 +36,39 @@ def serve(options: Options, settings: Mapping[str, Any], scheduler: children.Sch
     processes = Processes(options, settings, scheduler)
     with contextlib.closing(processes), processes.explaining_failure():
         shutdown = Shutdown(processes)
-        install_routes(processes.server_info)
-        forced_calls.install()
-        responses.install()
-        log_filter.install()
-        http_server.app.add_middleware(shutdown.middleware)
-        if settings.get("reasoning_parser") == PARSER_NAME:
-            install_chat_handlers()
-        # Its lines would give the URL before the server is ready.
-        logging.getLogger("uvicorn.error").addFilter(lambda line: line.levelno > logging.INFO)
-
+        install_chat_routes(settings.get("reasoning_parser"))
         server_args = processes.server_args()
-        manager, templates, ports, started, watchdog, _ = processes.launch(server_args)
+        manager, templates, *_ = processes.launch(server_args)
+        info = processes.scheduler_info
+        warm_up = functools.partial(_warm_up, processes, shutdown)
+        announce = functools.partial(_announce, server_args, info)
+        app = build_app(manager, templates, info, processes.server_info, warm_up, announce)
+        app.add_middleware(shutdown.middleware)
+        if server_args.api_key:
+            app.add_middleware(RequireApiKey, server_args.api_key)
         preflight.check_address(server_args.host, server_args.port)  # Minutes may have passed.
-        http_server._setup_and_run_http_server(
-            server_args,
-            manager,
-            templates,
-            ports,
-            started.scheduler_infos,
-            watchdog,
-            execute_warmup_func=functools.partial(_warm_up, processes, shutdown),
-            launch_callback=functools.partial(_announce, server_args),
-        )
+        shutdown.run(_http_server(app, server_args))
     sys.exit(shutdown.exit_status())
 
 
+def _http_server(app: Any, server_args: ServerArgs) -> uvicorn.Server:
+    set_uvicorn_logging_configs(server_args)
+    # uvicorn's own start-up lines would give the URL before the server is ready.
+    logging.getLogger("uvicorn.error").addFilter(lambda line: line.levelno > logging.INFO)
+    config = uvicorn.Config(
+        app,
+        server_args.host,
+        server_args.port,
+        loop="uvloop",
+        http=StallTimeoutProtocol,
+        log_level=server_args.log_level_http or server_args.log_level,
+        timeout_keep_alive=envs.SGLANG_TIMEOUT_KEEP_ALIVE.get(),
+    )
+    return uvicorn.Server(config)
+
+
 def _warm_up(processes: Processes, shutdown: Shutdown, server_args: ServerArgs) -> bool:
-    """SGLang's own compiles no chat template, and kills the server if that stops meanwhile."""
+    """Unlike SGLang's warm-up, this compiles the chat template, and gives way to a shutdown."""
     deadline = time.monotonic() + LISTENING_WITHIN_SECONDS
     prompt = {"input_ids": [0]} if server_args.skip_tokenizer_init else {"text": "Hello"}
     while not shutdown.has_begun:
@@ -73,7 +78,7 @@ def _warm_up(processes: Processes, shutdown: Shutdown, server_args: ServerArgs) 
                 chat = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
                 with contextlib.suppress(urllib.error.HTTPError):  # The context may be too short.
                     _post(server_args, "/v1/chat/completions", chat | {"max_tokens": 1})
-            processes.manager.server_status = ServerStatus.Up
+            processes.manager.mark_ready()
             return not shutdown.has_begun
         except OSError as error:
             is_early = isinstance(getattr(error, "reason", None), ConnectionRefusedError)
@@ -92,8 +97,7 @@ def _post(server_args: ServerArgs, route: str, body: Mapping[str, Any]) -> None:
     direct.open(request, timeout=WARM_UP_SECONDS).close()
 
 
-def _announce(server_args: ServerArgs) -> None:
-    info = http_server.get_global_state().scheduler_info
+def _announce(server_args: ServerArgs, info: Mapping[str, Any]) -> None:
     print(
         f"Ready at {server_args.url()}: {info['decode_backend']} decode on {info['device']}, "
         f"KV for {info['max_total_num_tokens']:,} tokens, "

@@ -39,9 +39,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def compiler(tokenizer):
-    compiler = GrammarCompiler(tokenizer, VOCABULARY, [EOS])
-    yield compiler
-    compiler.close()
+    return GrammarCompiler(tokenizer, VOCABULARY, [EOS])
 
 
 def constrain(compiler, parameter, text, think_end=(), **options):
@@ -144,4 +142,3 @@ def test_a_job_that_crashes_hangs_or_grows_costs_only_itself():
         with pytest.raises(JobFailed, match=cause):
             sandbox.run(name)
     assert sandbox.run("work") == 7
-    sandbox.close()

@@ -22,11 +22,11 @@ time.sleep(900)
 # Unpickling the target takes as long as a sleep, as it would take to import SGLang.
 SPAWNS_A_SLOW_CHILD = """
 import multiprocessing, time
-from mk_frontend.supervisor.die_with_parent import Tied
+from mk_frontend.supervisor.die_with_parent import DiesWithParent
 class Slow:
     def __reduce__(self):
         return exec, ("import os, time; print(os.getpid(), flush=True); time.sleep(900)",)
-multiprocessing.get_context("spawn").Process(target=Tied(Slow())).start()
+multiprocessing.get_context("spawn").Process(target=DiesWithParent(Slow())).start()
 """
 STARTS_A_REPLICA = """
 import subprocess, time

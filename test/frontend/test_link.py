@@ -11,46 +11,19 @@ import zmq
 from sglang.srt.managers import io_struct as io
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from mk_frontend.ipc import control, link, stats
+from mk_frontend.ipc import link, stats
 from mk_frontend.messages import Abort, Failed, Output, Rejected, SchedulerStats, ServerInfo
 
 FACTS = ServerInfo("eager", "cpu", "float32", 100, 50, 640, 64, 8, 128)
-SERVED = {
-    io.AbortReq,
-    io.BatchTokenizedGenerateReqInput,
-    io.ConfigureLoggingReq,
-    io.FlushCacheReqInput,
-    io.PauseGenerationReqInput,
-    io.ContinueGenerationReqInput,
-    io.FreezeGCReq,
-    io.GetInternalStateReq,
-    io.ShutdownReq,
-    io.TokenizedGenerateReqInput,
-}
-NEVER_SENT_TO_OUR_SCHEDULER = {
-    # HTTP bodies, which the tokenizer process handles itself
-    io.ParseFunctionCallReq,
-    io.SeparateReasoningReqInput,
-    io.VertexGenerateReqInput,
-    # embeddings, which the tokenizer process refuses for a generating model
-    io.BatchTokenizedEmbeddingReqInput,
-    io.TokenizedEmbeddingReqInput,
-    # between processes that only SGLang's parallel modes have
-    io.BackupDramReq,
-    io.ElasticScaleUpdateReq,
-    io.PauseContinueBroadcastReq,
-    io.TokenizerWorkerRegistrationReq,
-    io.UpdateExpertBackupReq,
-}
 
 
 @pytest.fixture
 def ends(monkeypatch, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ipc")
-    kinds = {"scheduler_input": zmq.PUSH, "tokenizer": zmq.PULL, "rpc": zmq.DEALER}
+    kinds = {"scheduler_input": zmq.PUSH, "tokenizer": zmq.PULL}
     addresses = {f"{name}_ipc_name": f"ipc://{folder}/{name}" for name in kinds}
     ports = SimpleNamespace(instance_id=folder.name, **addresses)
-    writer = SimpleNamespace(write=lambda snapshot: None, close=lambda: None)
+    writer = SimpleNamespace(write=lambda snapshot: None)
     monkeypatch.setattr(stats, "create_load_snapshot_writer", lambda *_, **__: writer)
     monkeypatch.setattr(stats, "get_observability", lambda: SimpleNamespace(enable_metrics=False))
 
@@ -63,14 +36,14 @@ def ends(monkeypatch, tmp_path_factory):
     ours = link.ZmqLink(ports, launcher, tokenizer=None, seed=0)
     ours.ready(FACTS, SchedulerStats)
 
-    def deliver(message, socket="scheduler_input"):
-        io.sock_send(sockets[socket], message)
+    def deliver(message):
+        io.sock_send(sockets["scheduler_input"], message)
         return ours.receive(30)
 
     yield SimpleNamespace(
-        link=ours, deliver=deliver, reply=lambda socket="tokenizer": io.sock_recv(sockets[socket])
+        link=ours, deliver=deliver, reply=lambda: io.sock_recv(sockets["tokenizer"])
     )
-    ours.close()
+    ours._context.destroy(linger=0)
     context.destroy(linger=0)
 
 
@@ -84,27 +57,6 @@ def request(rid, **sampling):
     params.normalize(tokenizer=None)
     prompt = array("q", range(10))
     return blank(io.TokenizedGenerateReqInput, rid=rid, input_ids=prompt, sampling_params=params)
-
-
-def test_every_message_of_sglang_is_classified_once():
-    messages = [
-        kind
-        for kind in [*io.BaseReq.__subclasses__(), *io.BaseBatchReq.__subclasses__()]
-        if kind.__module__ == io.__name__ and not kind.__name__.endswith("Output")
-    ]
-    classified = [*SERVED, *control.REFUSED_WITH, *control.DROPPED, *NEVER_SENT_TO_OUR_SCHEDULER]
-    assert sorted(k.__name__ for k in classified) == sorted(k.__name__ for k in messages)
-
-
-def test_every_refused_message_gets_the_reply_that_sglang_awaits(ends):
-    for kind in control.REFUSED_WITH:
-        sent_by, read_by = (
-            ("rpc", "rpc") if kind is io.RpcReqInput else ("scheduler_input", "tokenizer")
-        )
-        assert ends.deliver(blank(kind), sent_by) == []
-        reply = ends.reply(read_by)
-        assert type(reply) is getattr(io, kind.__name__.removesuffix("Input") + "Output")
-        assert not getattr(reply, "success", False)
 
 
 def test_sampling_parameters_in_our_terms(ends):

@@ -3,7 +3,7 @@
 import pytest
 from sglang.srt.entrypoints.openai.serving_base import logger
 
-from mk_frontend.http import log_filter
+from mk_frontend.sglang_compat import log_filter
 
 
 @pytest.fixture(autouse=True)

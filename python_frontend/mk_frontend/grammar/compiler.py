@@ -7,14 +7,12 @@ from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from sglang.srt.constrained.base_grammar_backend import InvalidGrammarObject
-from sglang.srt.constrained.xgrammar_backend import (
-    TokenizerNotSupportedError,
-    XGrammarGrammarBackend,
-)
+from sglang.srt.constrained.xgrammar_backend import TokenizerNotSupportedError
 from xgrammar import CompiledGrammar
 
 from mk_frontend.grammar.sandbox import JobFailed, Sandbox
+from mk_frontend.limits import GRAMMAR_PARAMETERS
+from mk_frontend.sglang_compat.grammar_backend import GrammarBackend
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +22,6 @@ COMPILES_AT_ONCE = 4
 CACHED_GRAMMARS = 64
 LONGEST_MESSAGE = 500
 
-# The sampling parameters that hold a grammar, with the back end's name for each.
-KINDS = {
-    "json_schema": "json",
-    "regex": "regex",
-    "ebnf": "ebnf",
-    "structural_tag": "structural_tag",
-}
-
 
 class Source(NamedTuple):
     parameter: str
@@ -39,15 +29,15 @@ class Source(NamedTuple):
 
     @staticmethod
     def of(sampling: Any) -> "Source | None":
-        given = (Source(name, text) for name in KINDS if (text := getattr(sampling, name)))
-        return next(given, None)
+        given = (Source(name, getattr(sampling, name)) for name in GRAMMAR_PARAMETERS)
+        return next((source for source in given if source.text), None)
 
 
 class GrammarCompiler:
     """xgrammar cannot be interrupted, and some grammars crash it, so it runs in a sandbox."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, end_tokens: Collection[int]) -> None:
-        self._backend = XGrammarGrammarBackend(tokenizer, vocab_size, sorted(end_tokens) or None)
+        self._backend = GrammarBackend(tokenizer, vocab_size, sorted(end_tokens) or None)
         self._sandbox = Sandbox(self._compile_to_text, COMPILE_SECONDS, COMPILE_BYTES)
         self._threads = ThreadPoolExecutor(COMPILES_AT_ONCE, "grammar")
         self._recent: OrderedDict[Source, Future[CompiledGrammar]] = OrderedDict()
@@ -76,23 +66,15 @@ class GrammarCompiler:
             self._recent.popitem(last=False)
         return future
 
-    def close(self) -> None:
-        self._sandbox.close()
-        self._threads.shutdown(cancel_futures=True)
-
     def _compile_in_sandbox(self, source: Source) -> CompiledGrammar:
-        text = self._sandbox.run(source)
         try:
-            return CompiledGrammar.deserialize_json(text, self._backend._tokenizer_info)
+            return self._backend.load(self._sandbox.run(source))
         except Exception as error:
             raise JobFailed(_brief(str(error))) from error
 
     def _compile_to_text(self, source: Source) -> str:
         logging.disable()  # The back end would log the client's whole grammar.
-        grammar = self._backend._init_value_dispatch((KINDS[source.parameter], source.text), False)
-        if isinstance(grammar, InvalidGrammarObject):
-            raise ValueError(_brief(grammar.error_message))
-        return grammar.ctx.serialize_json()
+        return self._backend.compile_to_text(*source)
 
 
 def _brief(message: str) -> str:

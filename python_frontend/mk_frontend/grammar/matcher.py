@@ -52,7 +52,7 @@ class GrammarConstraint:
         return None
 
     def _hold_back_stops(self) -> None:
-        """Unless the grammar allows nothing else."""
+        """Masks the stop tokens for min_new_tokens, unless the grammar allows nothing else."""
         mask = np.full_like(self._words[0], -1) if self.mask is None else self.mask.copy()
         for token in self._suppressed_tokens:
             mask.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)

@@ -61,7 +61,7 @@ class GrammarQueue:
         del others[request_id]
         if not others:
             del self._waiting_for[waiting.grammar]
-            waiting.grammar.cancel()  # Or clients that leave could queue compiles without bound.
+            waiting.grammar.cancel()  # Otherwise clients that leave could fill the queue.
         return True
 
     def take_compiled(self) -> list[Generate | Output]:
@@ -70,10 +70,6 @@ class GrammarQueue:
         while self._compiled:
             done += self._waiting_for.pop(self._compiled.popleft(), ())
         return [_constrain(self._waiting.pop(id)) for id in done]
-
-    def close(self) -> None:
-        if self._compiler is not None:
-            self._compiler.close()
 
     def _compile(self, source: Source) -> Future:
         if self._compiler is not None:
@@ -97,5 +93,5 @@ def _constrain(waiting: _Waiting) -> Generate | Output:
         finish = Failed.to_start(error)
     if finish:
         return Output(request.id, finish=finish)
-    # The masks now see to min_new_tokens.
+    # The constraint enforces min_new_tokens from here on.
     return replace(request, constraint=constraint, min_new_tokens=0)

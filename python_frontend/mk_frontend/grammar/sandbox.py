@@ -28,12 +28,11 @@ class Sandbox:
     def __init__(self, work: Callable[..., Any], seconds: int, memory_bytes: int) -> None:
         self._limits = f"{seconds} s or {memory_bytes / 2**30:g} GiB"
         self._jobs, theirs = socket.socketpair()
-        if (pid := os.fork()) == 0:
+        if os.fork() == 0:
             try:
                 _serve(theirs, work, seconds, memory_bytes)
             finally:
                 os._exit(0)
-        self._pid = pid
         theirs.close()
 
     def run(self, *arguments: Any) -> Any:
@@ -50,10 +49,6 @@ class Sandbox:
         if isinstance(result, JobFailed):
             raise result
         return result
-
-    def close(self) -> None:
-        self._jobs.close()
-        os.waitpid(self._pid, 0)
 
 
 def _serve(jobs: socket.socket, work: Callable[..., Any], seconds: int, memory_bytes: int) -> None:

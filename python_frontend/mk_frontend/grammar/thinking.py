@@ -43,7 +43,7 @@ class ThinkingMarkers:
     start: Sequence[int] = ()
     """Only for a model that may begin to think unasked."""
     other_ends: Sequence[Sequence[int]] = ()
-    """Of which a request may choose one."""
+    """Other end markers, of which a request may choose one."""
 
     @staticmethod
     def of(parser: str | None, tokenizer: Any) -> "ThinkingMarkers":

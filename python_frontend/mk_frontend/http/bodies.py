@@ -53,7 +53,7 @@ class LimitedRequest(Request):
 
 
 def parse(data: bytes, ids_field: str | None) -> dict[str, Any]:
-    """Raises ValueError. Token ids are the one thing that a body may hold millions of."""
+    """Raises ValueError. Token ids do not count towards the limit on values."""
     try:
         body = orjson.loads(data)
     except orjson.JSONDecodeError as error:
@@ -83,7 +83,7 @@ def _check_length(length: int) -> None:
 
 
 def _is_token_ids(name: str, value: Any) -> bool:
-    """Stops at the first wrong id, where pydantic would describe each one three times."""
+    """Raises at the first wrong id. pydantic would describe every wrong id three times."""
     if not (isinstance(value, list) and value and isinstance(value[0], int | float | list)):
         return False
     batched = isinstance(value[0], list)

@@ -1,7 +1,7 @@
-"""Refusals that agents act on: an error in place of a stream, in the words of the route's API."""
+"""Refuses a request with an HTTP error, not inside a stream, and in the format of its API."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -22,7 +22,7 @@ ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-_SCOPE_KEY = "mk_frontend.verdict"
+_SCOPE_KEY = "mk_frontend.outcome"
 _REFUSED = "The request was refused before it began."
 
 
@@ -71,7 +71,7 @@ class Outcome:
     def noting_refusal(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, HTTPException) as error:  # /v1/responses would give any a 400.
+        except (ValueError, HTTPException) as error:
             if not self.accepted:
                 self.refusal = error
                 error.add_note(_REFUSED)
@@ -94,12 +94,12 @@ def outcome_of(request: Any) -> Outcome:
 
 
 class RefuseBeforeStreaming:
-    """Holds a response back until its request has a verdict.
+    """Holds a response back until its request has been accepted or refused.
 
     On /generate, /v1/messages and /v1/responses, SGLang opens the stream before it checks anything.
     """
 
-    def __init__(self, app: ASGIApp, most_open: Callable[[], int]) -> None:
+    def __init__(self, app: ASGIApp, most_open: int) -> None:
         self._app = app
         self._most_open = most_open
 
@@ -107,7 +107,7 @@ class RefuseBeforeStreaming:
         if scope.get("path") not in ROUTES:
             await self._app(scope, receive, send)
             return
-        outcome = scope[_SCOPE_KEY] = Outcome(self._most_open())
+        outcome = scope[_SCOPE_KEY] = Outcome(self._most_open)
         held: list[Message] = []
 
         async def send_once_decided(message: Message) -> None:
@@ -123,7 +123,7 @@ class RefuseBeforeStreaming:
         try:
             await self._app(scope, receive, send_once_decided)
         finally:
-            # Its traceback leads back here, and the cycle would keep the body in memory.
+            # The error's traceback refers to this frame, and that cycle would keep the body alive.
             outcome.refusal = None
 
 

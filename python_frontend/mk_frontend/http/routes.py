@@ -1,23 +1,17 @@
-"""Which of SGLang's HTTP routes we serve, and the three that we serve in our own way."""
+"""Which of SGLang's HTTP routes we serve, and those that we serve in our own way."""
 
-from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
 from typing import Annotated, Any
 
-import uvicorn.config
-from fastapi import Body, FastAPI, Request
+from fastapi import Body, Request
 from fastapi.responses import Response
 from sglang.srt.entrypoints import http_server
 from sglang.srt.entrypoints.api_contract import generate_contract_error
 from sglang.srt.managers.io_struct import AbortReq, GenerateReqInput
-from sglang.srt.utils import auth, field_validators
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mk_frontend.http import bodies
-from mk_frontend.http.auth import RequireApiKey
-from mk_frontend.http.refusals import ROUTES, RefuseBeforeStreaming, error_response
-from mk_frontend.http.slow_clients import StallTimeoutProtocol
+from mk_frontend.http.refusals import error_response
 
 SERVED = frozenset({
     "/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages",
@@ -30,46 +24,8 @@ SERVED_BELOW = ("/v1/models/", "/v1/responses/")
 METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PUT")
 
 
-def install_routes(describe: Callable[[Mapping[str, Any]], Awaitable[dict[str, Any]]]) -> None:
-    """`describe` makes `/server_info` from what the scheduler reported at the start."""
-
-    async def server_info() -> dict[str, Any]:
-        return await describe(http_server.get_global_state().scheduler_info)
-
-    app = http_server.app
-    for path, endpoint, methods in [
-        ("/generate", _generate, ["POST", "PUT"]),
-        ("/abort_request", _abort_request, ["POST"]),
-        ("/server_info", server_info, ["GET"]),
-        ("/get_server_info", server_info, ["GET"]),
-    ]:
-        app.router.routes[:] = [r for r in app.router.routes if getattr(r, "path", None) != path]
-        app.add_api_route(path, endpoint, methods=methods)
-    # The router tries its hundred routes in order.
-    app.router.routes.sort(key=lambda route: getattr(route, "path", None) not in ROUTES)
-    app.add_middleware(RefuseBeforeStreaming, _most_open)
-    app.add_middleware(_RefuseOtherRoutes)
-    bodies.install_error_handlers(app)
-    # SGLang has no hooks for these four, and looks each up only when it needs it.
-    http_server.ORJSONRequest = bodies.LimitedRequest
-    auth.add_api_key_middleware = _require_api_key
-    field_validators.validate_list_i64_1d = lambda ids: ids  # `bodies` has checked them.
-    uvicorn.config.HTTP_PROTOCOLS["auto"] = StallTimeoutProtocol  # type: ignore[assignment]
-
-
-def _require_api_key(app: FastAPI, api_key: str | None, admin_api_key: None) -> None:
-    if api_key:
-        app.add_middleware(RequireApiKey, api_key)
-
-
-def _most_open() -> int:
-    state = http_server.get_global_state()
-    queued = state.tokenizer_manager.server_args.max_queued_requests
-    return state.scheduler_info["max_running_requests"] + queued
-
-
-async def _generate(obj: GenerateReqInput, request: Request) -> Response:
-    # The schema would check each id in Python, which is slow, and `checks` does that anyway.
+async def generate(obj: GenerateReqInput, request: Request) -> Response:
+    # The schema would check each id in Python, which is slow, and `bodies` has checked them.
     body = {name: value for name, value in (await request.json()).items() if name != "input_ids"}
     if (error := generate_contract_error(body)) is not None:
         message = f"{_mistyped_field(body)}: {error}"
@@ -89,7 +45,7 @@ def _mistyped_field(body: dict[str, Any]) -> str:
     return next((name for name in body if generate_contract_error({name: body[name]})), "body")
 
 
-async def _abort_request(obj: Annotated[AbortReq, Body()]) -> Response:
+async def abort_request(obj: Annotated[AbortReq, Body()]) -> Response:
     """`rid` is a prefix, so that it also names the parts of a batch."""
     if not obj.rid and not obj.abort_all:
         return error_response(
@@ -102,7 +58,7 @@ async def _abort_request(obj: Annotated[AbortReq, Body()]) -> Response:
     return Response()
 
 
-class _RefuseOtherRoutes:
+class RefuseOtherRoutes:
     """Answers before the body is read, so nothing that it names is opened or unpickled."""
 
     def __init__(self, app: ASGIApp) -> None:

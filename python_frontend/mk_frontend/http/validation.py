@@ -1,6 +1,6 @@
-"""The gate for requests. Each check raises a ValueError that names the field; the client gets 400.
+"""Checks requests. Each check raises a ValueError that names the field, and the client gets 400.
 
-Not every value has met a JSON schema: `Engine` has none, and templates can set parameters.
+Not every value has passed a JSON schema: `Engine` has none, and templates can set parameters.
 SGLang checks the ranges that are not checked here.
 Fields are refused unless they are listed here, so that none is ever ignored.
 """
@@ -26,7 +26,7 @@ PER_PROMPT_FIELDS = frozenset({
     "top_logprobs_num",
 })  # fmt: skip
 
-# Beyond the prompt, these are the HTTP process's own business.
+# Apart from the prompt, these further fields concern only the HTTP process.
 SERVED_FIELDS = PER_PROMPT_FIELDS | {
     "text", "input_ids", "stream", "background", "conversation_id", "custom_labels",
     "data_parallel_rank", "external_trace_header", "log_metrics", "no_logs", "received_time",
@@ -35,7 +35,6 @@ SERVED_FIELDS = PER_PROMPT_FIELDS | {
     "routed_dp_rank", "routing_key", "session_id", "token_ids_logprob",
 }  # fmt: skip
 
-GRAMMARS = ("ebnf", "json_schema", "regex", "structural_tag")
 SAMPLING_TYPES: dict[str, Any] = {
     **dict.fromkeys(["max_new_tokens", "min_new_tokens", "n", "sampling_seed", "top_k"], int),
     **dict.fromkeys(["frequency_penalty", "presence_penalty", "repetition_penalty"], float),
@@ -43,7 +42,7 @@ SAMPLING_TYPES: dict[str, Any] = {
     **dict.fromkeys(["ignore_eos", "no_stop_trim", "skip_special_tokens"], bool),
     **dict.fromkeys(["ebnf_full_assistant", "spaces_between_special_tokens"], bool),
     **dict.fromkeys(["stop", "stop_regex"], str | list[str]),
-    **dict.fromkeys(GRAMMARS, str),
+    **dict.fromkeys(limits.GRAMMAR_PARAMETERS, str),
     "custom_params": dict,
     "logit_bias": dict[Any, float],
     "stop_token_ids": list[int],
@@ -79,15 +78,9 @@ def check_request(request: Any) -> int:
         if isinstance(value, list) and not (batched and len(value) == len(prompts)):
             raise ValueError(f"{name} may be a list only with an entry for each prompt of a batch.")
     scored = request.token_ids_logprob
-    if (
-        isinstance(scored, list)
-        and scored
-        and isinstance(scored[0], list)
-        and not (batched and len(scored) == len(prompts))
-    ):
-        raise ValueError(
-            "token_ids_logprob may hold lists only with one for each prompt of a batch."
-        )
+    is_nested = isinstance(scored, list) and scored and isinstance(scored[0], list)
+    if is_nested and not (batched and len(scored) == len(prompts)):
+        raise ValueError("token_ids_logprob may hold lists only with one for each prompt.")
     for name in ("rid", "cache_salt", "extra_key"):
         _check_names(name, getattr(request, name))
     if not all(rid is None or (rid and rid.isprintable()) for rid in _each(request.rid)):
@@ -113,7 +106,7 @@ def check_client_request(request: Any, sequences: int, most_open: int) -> None:
 
 
 def size_of(message: Any) -> int:
-    """The numbers that the scheduler keeps for one tokenised sequence, before any output."""
+    """How many numbers the scheduler keeps for one tokenised sequence, before any output."""
     size = len(message.input_ids) + len(message.sampling_params.logit_bias or ())
     if message.return_logprob and message.logprob_start_len >= 0:
         each = 1 + message.top_logprobs_num + len(message.token_ids_logprob or ())
@@ -191,7 +184,7 @@ def _check_sampling(sampling: Mapping[str, Any]) -> None:
         raise ValueError(
             f"stop_regex takes up to {MAX_STOP_REGEX_COUNT} strings of {MAX_STOP_REGEX_LEN} bytes."
         )
-    for name in GRAMMARS:
+    for name in limits.GRAMMAR_PARAMETERS:
         if len(sampling.get(name) or "") > limits.MAX_GRAMMAR_CHARACTERS:
             raise ValueError(
                 f"The grammar ({name}) may have at most {limits.MAX_GRAMMAR_CHARACTERS} characters."

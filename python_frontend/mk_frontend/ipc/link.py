@@ -18,7 +18,7 @@ from sglang.srt.utils.network import get_zmq_socket
 from mk_frontend.grammar.compiler import GrammarCompiler
 from mk_frontend.grammar.queue import GrammarQueue
 from mk_frontend.grammar.thinking import ThinkingMarkers
-from mk_frontend.ipc import control, convert
+from mk_frontend.ipc import convert
 from mk_frontend.ipc.stats import StatsPublisher
 from mk_frontend.messages import (
     Abort,
@@ -35,7 +35,6 @@ from mk_frontend.messages import (
 
 logger = logging.getLogger(__name__)
 
-CLOSE_WITHIN_MS = 1000
 GRAMMAR_POLL_SECONDS = 0.002
 
 
@@ -43,7 +42,7 @@ class ZmqLink:
     """Implements `messages.Link`. Without a tokenizer, tokens bypass the detokenizer."""
 
     _info: ServerInfo
-    _loads: StatsPublisher
+    _stats: StatsPublisher
 
     def __init__(
         self,
@@ -61,34 +60,29 @@ class ZmqLink:
         self._markers = ThinkingMarkers.of(reasoning_parser, tokenizer)
         self._compiling = GrammarQueue(compiler, self._markers)
         self._open: dict[str, convert.OpenRequest] = {}
-        self.is_ready = False
+        self.beat: Callable[[], None] = lambda: None
 
         self._context = zmq.Context()
         self._requests = self._connect(zmq.PULL, ports.scheduler_input_ipc_name)
-        self._rpc = self._connect(zmq.DEALER, ports.rpc_ipc_name)
         self._replies = self._connect(zmq.PUSH, ports.tokenizer_ipc_name)
         self._outputs = self._replies
         if tokenizer is not None:
             self._outputs = self._connect(zmq.PUSH, ports.detokenizer_ipc_name)
-        self._poller = zmq.Poller()
-        self._poller.register(self._requests, zmq.POLLIN)
-        self._poller.register(self._rpc, zmq.POLLIN)
 
     def ready(self, info: ServerInfo, load: Callable[[], SchedulerStats]) -> None:
         self._info = info
-        self._loads = StatsPublisher(self._ports, info, load)
-        self.is_ready = True
+        self._stats = StatsPublisher(self._ports, info, load)
         self._launcher.send({"status": "ready", **_server_info(info)})
 
     def receive(self, timeout: float) -> list[Incoming]:
-        self._loads.publish_if_due()
+        self.beat()
+        self._stats.publish_if_due()
         incoming: list[Incoming] = []
         if self._compiling:
             timeout = min(timeout, GRAMMAR_POLL_SECONDS)
-        while readable := self._poller.poll(math.ceil(timeout * 1000)):
+        while self._requests.poll(math.ceil(timeout * 1000)):
             timeout = 0
-            for socket, _ in readable:
-                incoming += self._handle(io.sock_recv(socket))
+            incoming += self._handle(io.sock_recv(self._requests))
         for compiled in self._compiling.take_compiled():
             if isinstance(compiled, Output):
                 self.send([compiled])
@@ -103,8 +97,8 @@ class ZmqLink:
         for output in outputs:
             state = self._open[output.id] if output.finish is None else self._open.pop(output.id)
             if output.tokens and not state.completion_tokens:
-                self._loads.count_prompt(len(state.request.prompt), output.cached_tokens)
-            self._loads.count_output(len(output.tokens))
+                self._stats.count_prompt(len(state.request.prompt), output.cached_tokens)
+            self._stats.count_output(len(output.tokens))
             batch.append((state, output))
         io.sock_send(self._outputs, convert.output_batch(batch))
 
@@ -114,12 +108,6 @@ class ZmqLink:
 
     def text(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=skip_special_tokens)
-
-    def close(self) -> None:
-        if self.is_ready:
-            self._loads.close()
-        self._compiling.close()
-        self._context.destroy(linger=CLOSE_WITHIN_MS)
 
     def _connect(self, kind: zmq.SocketType, address: str) -> zmq.Socket[bytes]:
         return get_zmq_socket(self._context, kind, address, False)
@@ -142,26 +130,14 @@ class ZmqLink:
                 return [Pause(retract=message.mode == "retract")]
             case io.ContinueGenerationReqInput():
                 return [Continue()]
-            case io.ShutdownReq():
-                raise SystemExit
             case io.GetInternalStateReq():
-                state = self._loads.internal_state()
+                state = self._stats.internal_state()
                 io.sock_send(self._replies, io.GetInternalStateReqOutput(internal_state=state))
             case io.FreezeGCReq():
                 gc.freeze()
                 io.sock_send(self._outputs, message)
-            case io.ConfigureLoggingReq():
-                if message.log_level is not None:
-                    logging.getLogger().setLevel(message.log_level.upper())
-                io.sock_send(self._outputs, message)
-            case io.RpcReqInput():
-                io.sock_send(self._rpc, control.refusal(message))
-            case _ if type(message) in control.REFUSED_WITH:
-                io.sock_send(self._replies, control.refusal(message))
-            case _ if isinstance(message, control.DROPPED):
-                logger.warning("This server does not support %s.", type(message).__name__)
-            case _:
-                raise TypeError(f"SGLang sent an unknown message, {type(message).__name__}.")
+            case _:  # Only routes and methods that we refuse send any other message.
+                raise TypeError(f"This server does not support {type(message).__name__}.")
         return []
 
     def _admit(self, message: io.TokenizedGenerateReqInput) -> list[Incoming]:
@@ -178,7 +154,7 @@ class ZmqLink:
         state = convert.open_request(message, self._info, self._seeds, self._markers)
         self._open[message.rid] = state
         if busy and message.rid.startswith(HEALTH_CHECK_RID_PREFIX):
-            # Any answer shows that the loop turns, and this one does not pause the batch.
+            # Any answer shows that the loop is alive, and an abort does not pause the batch.
             self.send([Output(message.rid, finish=Aborted())])
             return []
         return [] if self._compiling.hold(state.request, message) else [state.request]

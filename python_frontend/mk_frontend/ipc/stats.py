@@ -105,6 +105,3 @@ class StatsPublisher:
             cache_hit_rate=self._cached_tokens / max(self._prompt_tokens, 1),
             total_prefill_uncached_tokens=self._prompt_tokens - self._cached_tokens,
         )
-
-    def close(self) -> None:
-        self._writer.close()

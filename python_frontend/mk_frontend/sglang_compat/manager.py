@@ -10,7 +10,7 @@ from typing import Any
 
 from fastapi import BackgroundTasks
 from sglang.srt.managers.io_struct import AbortReq
-from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
 from sglang.srt.sampling.sampling_params import (
     REQUEST_REASONING_END_TOKEN_IDS_KEY,
     REQUEST_REASONING_IN_GRAMMAR_KEY,
@@ -33,7 +33,7 @@ class CheckedManager(TokenizerManager):
 
     @max_req_input_len.setter
     def max_req_input_len(self, length: int | None) -> None:
-        """SGLang sets this once the scheduler is ready, whose context may be below the model's."""
+        """SGLang sets this from the scheduler's context, which may be shorter than the model's."""
         if length is not None:
             self.context_len = self.model_config.context_len = length + 1
 
@@ -43,9 +43,10 @@ class CheckedManager(TokenizerManager):
             warm_turns.install(self.tokenizer)
         off_loop.install()
 
+    def mark_ready(self) -> None:
+        self.server_status = ServerStatus.Up
+
     def close(self) -> None:
-        if self._subprocess_watchdog is not None:
-            self._subprocess_watchdog.stop()
         # Left to the garbage collector, a context with open sockets keeps Python from exiting.
         self.send_to_scheduler.context.destroy(linger=0)
 
@@ -58,7 +59,7 @@ class CheckedManager(TokenizerManager):
         return outcome.follow(super().generate_request(obj, request))
 
     def create_abort_task(self, obj: Any) -> BackgroundTasks:
-        """Runs when a stream is over. SGLang's also aborts a later request that reuses the rid."""
+        """Runs after a stream. SGLang's own would also abort a later request with the same rid."""
 
         async def abort_what_is_left() -> None:
             if hasattr(obj, "is_single"):  # Otherwise it never started.
@@ -124,7 +125,7 @@ class CheckedManager(TokenizerManager):
     async def _handle_batch_request(
         self, obj: Any, request: Any, states: Any
     ) -> AsyncIterator[Any]:
-        """Unlike SGLang's, sends nothing until every prompt has passed its checks."""
+        """Unlike SGLang's own, this sends nothing until every prompt has passed its checks."""
         parts, size = [], 0
         for prompt in [obj[index] for index in range(obj.batch_size)]:
             message = await self._tokenize_one_request(prompt)
@@ -148,7 +149,7 @@ class CheckedManager(TokenizerManager):
 
     def _samples_of(self, obj: Any, parts: list[Any], states: Any) -> list[Any]:
         """SGLang gives the n samples random ids, and sends them only after a prefill-only request.
-        Either loses an abort. Our scheduler prefills equal prompts once by itself.
+        An abort would miss them for either reason. Our scheduler shares their prefill by itself.
         """
         replaced = {rid: self.rid_to_state.pop(rid) for rid in obj.rid}
         samples = []

@@ -28,13 +28,13 @@ class StoppableManager(CheckedManager):
     _failure: dict[str, Any] | None = None
 
     def auto_create_handle_loop(self) -> None:
-        """SGLang's also takes over signals, and answers a fault by killing the whole program."""
+        """SGLang's own also takes over signals, and kills the whole program after a fault."""
         if self.event_loop is None:
             self.event_loop = loop = get_or_create_event_loop()
             self.asyncio_tasks.add(loop.create_task(self._handle_outputs()))
 
     def fail_requests(self, status: HTTPStatus, message: str) -> None:
-        """Those that are open, and all later ones. Any thread may call it."""
+        """Fails the open requests and all later ones. Any thread may call it."""
         if self._failure is None:
             self._failure = {"type": "abort", "status_code": status, "message": message}
             if self.event_loop is not None and not self.event_loop.is_closed():

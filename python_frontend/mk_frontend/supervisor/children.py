@@ -9,11 +9,10 @@ import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import setproctitle
-import zmq
 from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.managers.detokenizer_manager import DetokenizerManager
 from sglang.srt.runtime_context import publish
 from sglang.srt.server_args import PortArgs, ServerArgs
 from sglang.srt.utils import configure_logger
@@ -23,16 +22,15 @@ from tqdm import tqdm
 from mk_frontend.errors import StartupError, one_sentence
 from mk_frontend.grammar.compiler import GrammarCompiler
 from mk_frontend.ipc.link import ZmqLink
-from mk_frontend.messages import Incoming, Link
+from mk_frontend.messages import Link
+from mk_frontend.sglang_compat.launcher import detokenize_forever
 from mk_frontend.supervisor.heartbeat import Heartbeat
 from mk_frontend.supervisor.watchdog import SHOW_STACKS
 
 logger = logging.getLogger(__name__)
 
-IDLE_BEAT_MS = 250
-
 Scheduler = Callable[[Link], None]
-"""Serves until the link raises SystemExit. Raises LaunchError if it cannot start."""
+"""Serves until it is killed. Raises StartupError if it cannot start."""
 
 
 def run_scheduler(
@@ -41,13 +39,9 @@ def run_scheduler(
     heartbeat: Path,
     server_args: ServerArgs,
     ports: PortArgs,
-    gpu_id: int,
-    tp_rank: int,
-    pp_rank: int,
-    dp_rank: int | None,
-    launcher: Connection,
+    *rest: Any,
 ) -> None:
-    """SGLang passes the arguments from `server_args` on."""
+    """SGLang passes the arguments from `server_args` on. The last is a pipe to its launcher."""
     with _running_as("scheduler", server_args, reports):
         tokenizer = None
         if not server_args.skip_tokenizer_init:
@@ -56,40 +50,17 @@ def run_scheduler(
                 server_args.tokenizer_path, trust_remote_code=server_args.trust_remote_code
             )
         compiler = GrammarCompiler.of(tokenizer, ModelConfig.from_server_args(server_args))
-        link = _BeatingLink(
-            ports,
-            launcher,
-            tokenizer,
-            server_args.random_seed,
-            server_args.reasoning_parser,
-            compiler,
-        )
-        link.heartbeat = Heartbeat(heartbeat)
-        with contextlib.suppress(SystemExit):
-            scheduler(link)
-        link.close()
+        seed, parser = server_args.random_seed, server_args.reasoning_parser
+        link = ZmqLink(ports, rest[-1], tokenizer, seed, parser, compiler)
+        link.beat = Heartbeat(heartbeat).beat
+        scheduler(link)
 
 
 def run_detokenizer(
     reports: Connection, heartbeat: Path, server_args: ServerArgs, ports: PortArgs
 ) -> None:
     with _running_as("detokenizer", server_args, reports):
-        beat = Heartbeat(heartbeat).beat
-        detokenizer = DetokenizerManager(server_args, ports)
-        detokenizer.soft_watchdog.feed = beat  # SGLang calls it after each message.
-        detokenizer.recv_from_scheduler.rcvtimeo = IDLE_BEAT_MS
-        while True:
-            beat()
-            with contextlib.suppress(zmq.Again):
-                detokenizer.event_loop()
-
-
-class _BeatingLink(ZmqLink):
-    heartbeat: Heartbeat
-
-    def receive(self, timeout: float) -> list[Incoming]:
-        self.heartbeat.beat()
-        return super().receive(timeout)
+        detokenize_forever(server_args, ports, Heartbeat(heartbeat).beat)
 
 
 @contextlib.contextmanager
@@ -100,7 +71,6 @@ def _running_as(role: str, server_args: ServerArgs, reports: Connection) -> Iter
     # tqdm's own lock is a file in /dev/shm, which a killed process would leave there.
     tqdm.set_lock(threading.RLock())
     configure_logger(server_args)
-    logging.getLogger("sglang.srt.mem_cache").setLevel(logging.WARNING)
     publish(server_args, role=role)
     try:
         yield
@@ -111,5 +81,5 @@ def _running_as(role: str, server_args: ServerArgs, reports: Connection) -> Iter
         else:
             logger.exception("The %s failed.", role)
         reports.send(one_sentence(error, f"The {role} failed"))
-        # At once: an orderly exit would wait for sockets, grammars and a GPU that may be stuck.
+        # An orderly exit would wait for sockets, grammars and a GPU that may be stuck.
         os._exit(1)

@@ -18,9 +18,9 @@ def die_with(parent: int) -> None:
 
 
 class DiesWithParent:
-    """The target of a spawned process, which then leaves it to its parent when to end.
+    """The target of a spawned process, which ignores signals and ends when its parent does.
 
-    Unpickling a target imports SGLang, which takes many seconds, so the tie is made before that.
+    Unpickling a target imports SGLang, which takes many seconds, so `__reduce__` ties first.
     """
 
     def __init__(self, target: Callable[..., None]) -> None:

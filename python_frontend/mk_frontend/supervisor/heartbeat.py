@@ -1,4 +1,4 @@
-"""A count in a shared file, by which one process shows another that its loop still turns."""
+"""A count in a shared file, by which one process shows another that its loop is not stuck."""
 
 import mmap
 from pathlib import Path

@@ -11,18 +11,19 @@ from http import HTTPStatus
 from typing import Any
 
 import psutil
-from sglang.srt.entrypoints.engine import Engine, init_tokenizer_manager
+from sglang.srt.entrypoints.engine import init_tokenizer_manager
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 from sglang.srt.server_args import PortArgs, ServerArgs
 from sglang.srt.utils import configure_logger
-from sglang.version import __version__ as sglang_version
 
 from mk_frontend.errors import StartupError, one_sentence
 from mk_frontend.grammar import sandbox
 from mk_frontend.options import Options
+from mk_frontend.sglang_compat.launcher import launch_subprocesses
 from mk_frontend.sglang_compat.north_parsers import install_parsers
 from mk_frontend.sglang_compat.stoppable import StoppableManager
+from mk_frontend.sglang_compat.table import VERSION as SGLANG_VERSION
 from mk_frontend.supervisor import children
 from mk_frontend.supervisor.die_with_parent import DiesWithParent
 from mk_frontend.supervisor.heartbeat import Heartbeat
@@ -31,15 +32,6 @@ from mk_frontend.supervisor.watchdog import Pulse, Watchdog, describe_end
 
 logger = logging.getLogger(__name__)
 
-# These describe the settings, back ends and timings of SGLang's own scheduler, or refused routes.
-SILENCED_LOGGERS = (
-    "sglang.srt.arg_groups",
-    "sglang.srt.entrypoints.engine",
-    "sglang.srt.plugins",
-    "sglang.srt.entrypoints.openai.serving_rerank",
-)
-SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
-OURS = ("watchdog_timeout",)
 ROLES = ("scheduler", "detokenizer")
 SOCKETS = ("tokenizer", "scheduler_input", "detokenizer", "rpc", "metrics")
 METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -54,6 +46,7 @@ class Processes:
 
     manager: StoppableManager
     watchdog: Watchdog
+    scheduler_info: dict[str, Any]
 
     def __init__(
         self, options: Options, settings: Mapping[str, Any], scheduler: children.Scheduler
@@ -61,8 +54,6 @@ class Processes:
         """`settings` are fields of SGLang's `ServerArgs`."""
         _check_parser_names(settings)
         install_parsers()
-        for name in SILENCED_LOGGERS:
-            logging.getLogger(name).setLevel(logging.ERROR)
         self.fault: str | None = None
         self.after_fault: Callable[[], None] = lambda: None
         """Called from any thread, once the requests are being failed."""
@@ -80,12 +71,12 @@ class Processes:
         self._opened.callback(self.folder.remove)
 
     def server_args(self) -> ServerArgs:
-        given = {name: value for name, value in self._settings.items() if name not in OURS}
+        given = {k: v for k, v in self._settings.items() if k != "watchdog_timeout"}
         # SGLang's processes never use the GPU, whatever the scheduler does.
         return ServerArgs(device="cpu", **given)
 
     def launch(self, server_args: ServerArgs) -> tuple[Any, ...]:
-        """Returns what SGLang's `Engine._launch_subprocesses` does, with our watchdog for its."""
+        """Returns what SGLang's `Engine._launch_subprocesses` does, but with our watchdog."""
         configure_logger(server_args)
         logger.info("Starting the scheduler and the detokenizer.")
         _raise_the_limit_on_open_files()
@@ -93,7 +84,8 @@ class Processes:
             os.environ[METRICS_FOLDER] = str(self.folder.path)
             self._opened.callback(os.environ.pop, METRICS_FOLDER, None)
         beats = [self.folder.path / f"{role}-heartbeat" for role in ROLES]
-        launched = _launcher(self._children)._launch_subprocesses(
+        launched = launch_subprocesses(
+            self._children,
             server_args,
             self._start_manager,
             DiesWithParent(
@@ -105,8 +97,8 @@ class Processes:
         manager, templates, ports, started, their_watchdog, daemons = launched
         their_watchdog.stop()
 
-        (info,) = started.scheduler_infos
-        is_fast = info["decode_backend"] == "megakernel"
+        (self.scheduler_info,) = started.scheduler_infos
+        is_fast = self.scheduler_info["decode_backend"] == "megakernel"
         timeout = self._settings["watchdog_timeout"] = self._settings.get("watchdog_timeout") or (
             MEGAKERNEL_WATCHDOG_SECONDS if is_fast else EAGER_WATCHDOG_SECONDS
         )
@@ -134,7 +126,7 @@ class Processes:
             raise StartupError(one_sentence(error, "The server could not start")) from None
 
     def fail(self, cause: str) -> None:
-        """Nothing can be served any more. Any thread may call it."""
+        """Fails every request and ends the children. Any thread may call it."""
         if self.fault is None:
             self.fault = cause
             logger.critical("%s Open requests fail, and the server stops.", cause)
@@ -142,21 +134,21 @@ class Processes:
             self.kill()
             self.after_fault()
 
-    async def server_info(self, scheduler_info: Mapping[str, Any]) -> dict[str, Any]:
+    async def server_info(self) -> dict[str, Any]:
         """SGLang's own answer lists hundreds of its defaults, which say nothing about us."""
         return {
-            **{name: value for name, value in self._settings.items() if name not in SECRETS},
+            **{name: value for name, value in self._settings.items() if name != "api_key"},
             "disable_radix_cache": self._options.disable_radix_cache,
             **dict.fromkeys(["tp_size", "dp_size", "pp_size"], 1),
-            **scheduler_info,
+            **self.scheduler_info,
             "internal_states": await self.manager.get_internal_state(),
             "open_requests": len(self.manager.rid_to_state),
             "pid": os.getpid(),
-            "version": sglang_version,
+            "version": SGLANG_VERSION,
         }
 
     def kill(self) -> None:
-        """Spares the program's other child processes."""
+        """Ends our own children and theirs, and none of the program's others."""
         if hasattr(self, "watchdog"):
             self.watchdog.stop()
         helpers = self._helpers()
@@ -189,33 +181,12 @@ class Processes:
         return init_tokenizer_manager(server_args, ports, make_manager)
 
     def _helpers(self) -> list[psutil.Process]:
-        """The grammar sandbox with its jobs, and compilers."""
+        """The children's children: the grammar sandbox, its jobs, and compilers such as nvcc."""
         helpers: list[psutil.Process] = []
         for child in self._children.values():
             with contextlib.suppress(psutil.NoSuchProcess):
                 helpers += psutil.Process(child.pid).children(True) if child.is_alive() else []
         return helpers
-
-
-def _launcher(started: dict[str, Any]) -> Any:
-    """SGLang's launcher, which here gives its processes to `started` even if it then fails."""
-
-    class Launcher(Engine):
-        @classmethod
-        def _launch_scheduler_processes(cls, *args: Any, **kwargs: Any) -> Any:
-            result = _, (started["scheduler"],) = super()._launch_scheduler_processes(
-                *args, **kwargs
-            )
-            return result
-
-        @classmethod
-        def _launch_detokenizer_subprocesses(cls, **kwargs: Any) -> Any:
-            result = (started["detokenizer"],), _ = super()._launch_detokenizer_subprocesses(
-                **kwargs
-            )
-            return result
-
-    return Launcher
 
 
 def _has_title(process: psutil.Process, title: str) -> bool:
@@ -225,7 +196,7 @@ def _has_title(process: psutil.Process, title: str) -> bool:
 
 
 def _raise_the_limit_on_open_files() -> None:
-    """SGLang asks for 65,535. Where that is too many, it warns, and stays at the soft limit."""
+    """SGLang asks for 65,535. If the hard limit is lower, it leaves the soft limit as it is."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 < most < 65_535:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -19,7 +19,7 @@ ID_DIGITS = 12
 
 
 class RunFolder:
-    """Its name is also SGLang's `instance_id`, after which that names its load file."""
+    """Its name is also SGLang's `instance_id`, which SGLang puts in the name of its load file."""
 
     def __init__(self, parent: Path = SHARED_MEMORY) -> None:
         for folder in parent.glob(PREFIX + "[0-9a-f]" * ID_DIGITS):
@@ -27,7 +27,7 @@ class RunFolder:
         self.path = parent / (PREFIX + secrets.token_hex(ID_DIGITS // 2))
         try:
             self.path.mkdir(mode=0o700)
-            # It gets its name once it is locked, so that another start never finds it free.
+            # Locked before it gets its name, so that another start never takes it for abandoned.
             self._lock = (self.path / "new-lock").open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             (self.path / "new-lock").rename(self.path / "lock")

@@ -9,6 +9,7 @@ import sys
 import threading
 from http import HTTPStatus
 
+import uvicorn
 from sglang.srt.managers.io_struct import ContinueGenerationReqInput
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,9 +19,9 @@ from mk_frontend.supervisor.watchdog import SHOW_STACKS, TICK_SECONDS, Pulse
 
 logger = logging.getLogger(__name__)
 
-# For the errors to reach their clients. One that reads nothing must not keep the server alive.
+# How long errors may take to reach their clients, so that a stuck one cannot keep the server up.
 LAST_ANSWERS_SECONDS = 10
-# These wait for the scheduler outside any request that the manager could fail.
+# These routes wait for the scheduler, but not through a request that the manager can fail.
 WAITING_ROUTES = frozenset({
     "/health", "/health_generate", "/server_info", "/get_server_info", "/flush_cache",
     "/pause_generation", "/continue_generation",
@@ -32,11 +33,15 @@ class Shutdown:
         self.has_begun = False
         self._processes = processes
         self._status = 0
-        self._turns = 0
+        self._beats = 0
         self._abandoned = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
         processes.after_fault = self._abandon
+
+    def run(self, server: uvicorn.Server) -> None:
+        self._server = server
+        server.run()
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,7 +62,7 @@ class Shutdown:
         return 1
 
     def _take_over(self) -> None:
-        """In uvicorn's loop, once it has set its own signal handlers."""
+        """Runs in uvicorn's loop, and replaces the signal handlers that uvicorn has just set."""
         self._loop = loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._drain)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
@@ -65,13 +70,13 @@ class Shutdown:
         faulthandler.register(SHOW_STACKS)
         self._beat()
         self._processes.watchdog.pulses.append(
-            Pulse("HTTP server", os.getpid(), lambda: self._turns)
+            Pulse("HTTP server", os.getpid(), lambda: self._beats)
         )
         if self._processes.fault is not None:
             self._abandon()
 
     def _beat(self) -> None:
-        self._turns += 1
+        self._beats += 1
         asyncio.get_running_loop().call_later(2 * TICK_SECONDS, self._beat)
 
     def _drain(self) -> None:
@@ -93,7 +98,7 @@ class Shutdown:
         self._abandon()
 
     def _abandon(self) -> None:
-        """Any thread may call it."""
+        """Stops without draining. Any thread may call it."""
         timer = threading.Timer(LAST_ANSWERS_SECONDS, self._exit_now)
         timer.daemon = True
         timer.start()
@@ -104,7 +109,7 @@ class Shutdown:
     def _stop_listening(self) -> None:
         """uvicorn then returns once the last answer is sent."""
         self.has_begun = True
-        self._processes.manager._server_stop_hook()
+        self._server.should_exit = True
 
     def _exit_now(self) -> None:
         self._processes.folder.remove()

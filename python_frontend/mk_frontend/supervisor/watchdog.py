@@ -19,19 +19,19 @@ SHOW_STACKS = signal.SIGUSR1
 
 @dataclass
 class Pulse:
-    """A loop that is watched from its first turn on."""
+    """A loop's heartbeat, which is watched from its first beat on."""
 
     name: str
     pid: int
-    turns: Callable[[], int]
+    beats: Callable[[], int]
     seen: int = 0
     missed_ticks: int = 0
-    """Ticks, not the clock, so that time in which the whole server was suspended does not count."""
+    """Counted in ticks, so that a suspension of the whole server is not taken for a hang."""
 
     def silent_seconds(self) -> float:
-        turns = self.turns()
-        self.missed_ticks = self.missed_ticks + 1 if 0 < turns == self.seen else 0
-        self.seen = turns
+        beats = self.beats()
+        self.missed_ticks = self.missed_ticks + 1 if 0 < beats == self.seen else 0
+        self.seen = beats
         return self.missed_ticks * TICK_SECONDS
 
 

@@ -2,25 +2,9 @@
 
 import logging
 
-from sglang.srt.entrypoints import http_server
-from sglang.srt.entrypoints.anthropic import serving as serving_anthropic
-from sglang.srt.entrypoints.openai import (
-    serving_base,
-    serving_chat,
-    serving_completions,
-    serving_responses,
-)
-
 from mk_frontend.http.refusals import is_refusal, shortened
 
-_HANDLERS = (
-    http_server,
-    serving_anthropic,
-    serving_base,
-    serving_chat,
-    serving_completions,
-    serving_responses,
-)
+_OPENAI = [f"openai.serving_{name}" for name in ("base", "chat", "completions", "responses")]
 # SGLang logs these with a traceback, and then answers with a 400.
 _BAD_REQUESTS = (
     "Error converting Anthropic request",
@@ -31,8 +15,8 @@ _HUNG_UP = "Request is disconnected from the client side"
 
 
 def install() -> None:
-    for module in _HANDLERS:
-        module.logger.addFilter(_tidy)
+    for module in ("http_server", "anthropic.serving", *_OPENAI):
+        logging.getLogger(f"sglang.srt.entrypoints.{module}").addFilter(_tidy)
 
 
 def _tidy(line: logging.LogRecord) -> bool:

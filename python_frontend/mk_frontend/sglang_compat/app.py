@@ -1,0 +1,41 @@
+"""SGLang's FastAPI app, with our routes and middleware."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from sglang.srt.entrypoints import http_server
+from sglang.srt.utils import field_validators
+
+from mk_frontend.http import bodies, refusals, routes
+from mk_frontend.sglang_compat import log_filter
+
+
+def build_app(
+    manager: Any, templates: Any, info: Any, describe: Any, warm_up: Any, announce: Any
+) -> FastAPI:
+    """`describe` answers /server_info. SGLang runs `warm_up`, then `announce`, in a thread."""
+    http_server.set_global_state(http_server._GlobalState(manager, templates, info))
+    http_server.ORJSONRequest = bodies.LimitedRequest
+    field_validators.validate_list_i64_1d = lambda ids: ids
+    log_filter.install()
+
+    app = http_server.app
+    app.is_single_tokenizer_mode = True
+    app.server_args = manager.server_args
+    hooks = {"execute_warmup_func": warm_up, "launch_callback": announce}
+    app.warmup_thread_kwargs = {"server_args": manager.server_args, **hooks}
+    for path, endpoint, methods in [
+        ("/generate", routes.generate, ["POST", "PUT"]),
+        ("/abort_request", routes.abort_request, ["POST"]),
+        ("/server_info", describe, ["GET"]),
+        ("/get_server_info", describe, ["GET"]),
+    ]:
+        app.router.routes[:] = [r for r in app.routes if getattr(r, "path", None) != path]
+        app.add_api_route(path, endpoint, methods=methods)
+    # The router tries its hundred routes in order, so the busy ones go first.
+    app.router.routes.sort(key=lambda route: getattr(route, "path", None) not in refusals.ROUTES)
+    bodies.install_error_handlers(app)
+    most_open = info["max_running_requests"] + manager.server_args.max_queued_requests
+    app.add_middleware(refusals.RefuseBeforeStreaming, most_open)
+    app.add_middleware(routes.RefuseOtherRoutes)
+    return app
