@@ -15,10 +15,7 @@ from typing import Any
 import torch
 
 from benchmark.cases import TABLE, Case, parse_cases
-from mk_runtime.cache.pools import ByPool
-from mk_runtime.decode.interface import MAX_POSITIONS
 from mk_runtime.errors import StartupError
-from mk_runtime.megakernel.geometry import MAX_COLUMNS
 from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.megakernel.support import why_unsupported
 from mk_runtime.megakernel.tools.synthetic import (
@@ -33,6 +30,7 @@ from mk_runtime.models.bandwidth import BANDWIDTH, step_bytes, uniform_distinct_
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.models.spec import ExpertMlp, ModelSpec
+from mk_runtime.sizes import MAX_COLUMNS, MAX_POSITIONS
 
 NORTH = Path(__file__).parent.parent / "test" / "data" / "north-mini-code.json"
 SETTLING_STEPS = 16
@@ -87,7 +85,7 @@ def build(args: argparse.Namespace) -> Megakernel:
         raise StartupError(f"The megakernel cannot run: {reason}.")
     steps = (SETTLING_STEPS + args.steps + 1) * max(args.positions)
     needs = [pages_needed(spec, case.contexts, steps) for case in args.cases]
-    pages = ByPool(max(need.full for need in needs), max(need.sliding for need in needs))
+    pages = [max(counts) for counts in zip(*needs, strict=True)]
     return Megakernel(
         spec,
         dummy_weights(spec, torch.bfloat16, device),

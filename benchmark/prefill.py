@@ -17,7 +17,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmark.first_token import Case, parse_cases
-from mk_runtime.cache.pools import ByPool, KvPools
+from mk_runtime.cache.pools import KvPools
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.model import Chunk, Forward
 from mk_runtime.megakernel.tools.synthetic import make_contexts, pages_needed, random_pools
@@ -66,7 +66,7 @@ def build(config: Path, fp8: bool, cases: list[Case]) -> tuple[Forward, KvPools]
         raise StartupError("This benchmark needs a CUDA device.")
     device = torch.device("cuda:0")
     needs = [pages_needed(spec, [case.cached], case.new) for case in cases]
-    pages = ByPool(max(need.full for need in needs), max(need.sliding for need in needs))
+    pages = [max(counts) for counts in zip(*needs, strict=True)]
     pools = random_pools(spec, pages, torch.bfloat16, device)
     forward = Forward(spec, dummy_weights(spec, torch.bfloat16, device), pools)
     forward.warm_up(max(case.new for case in cases))

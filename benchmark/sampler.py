@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
+from mk_runtime.decode.device import CudaDevice
 from mk_runtime.decode.interface import Row
 from mk_runtime.decode.threaded import ThreadedDecoder
 from mk_runtime.jit import build_library
+from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.sampling.params import Penalties, Sampling
+from mk_runtime.sizes import PAGE_TOKENS
 
 BATCHES = (1, 8, 32)
 STEPS = 200
@@ -54,7 +56,7 @@ class IdleForward:
         self.positions = torch.zeros_like(self.tokens)
         self.page_tables = self.tokens.new_zeros(2, columns, TABLE_PAGES)
         pool = torch.empty(1, 2, 2)  # One layer of two empty pages.
-        self.pools = SimpleNamespace(tensors=ByPool(pool, pool))
+        self.pools = SimpleNamespace(tensors=[pool, pool])
         self._clock = torch.zeros(3, dtype=torch.int64, device="cuda")
         self._clock_address = ctypes.c_void_p(self._clock.data_ptr())
         source = Path(__file__).with_name("sampler_gaps.cu")
@@ -81,7 +83,7 @@ def check(status: int) -> None:
 def make_rows(settings: Sequence[Sampling], batch: int, position: int = 0) -> list[Row]:
     pages = [1] * ((position + STEPS - 1) // PAGE_TOKENS + 1)
     samplings = (replace(settings[row % len(settings)], seed=row) for row in range(batch))
-    return [Row(0, position, STEPS, frozenset(), s, ByPool(pages, pages)) for s in samplings]
+    return [Row(0, position, STEPS, frozenset(), s, [pages, pages]) for s in samplings]
 
 
 def serve(decoder: ThreadedDecoder, rows: Sequence[Row]) -> float:
@@ -100,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vocabulary", type=int, default=262_144)
     forward = IdleForward(parser.parse_args().vocabulary)
-    decoder = ThreadedDecoder(forward)
+    decoder = ThreadedDecoder(CudaDevice(cast(Megakernel, forward)))
     serve(decoder, make_rows(CASES["mixed"], max(BATCHES)))
     longest = make_rows(CASES["greedy"], 1, TABLE_PAGES * PAGE_TOKENS - STEPS)
     print(f"{torch.cuda.get_device_name()}, microseconds")

@@ -41,7 +41,8 @@ def build_library(source: Path, generated: Mapping[str, str], flags: Sequence[st
     command = [nvcc, *_FLAGS, *flags]
     cache = cache_folder()
     try:
-        inputs = [_nvcc_version(nvcc), command[1:], source.name, sorted(generated.items())]
+        version = _run([nvcc, "--version"], failure=f"{nvcc} does not run")
+        inputs = [version, command[1:], source.name, sorted(generated.items())]
         key = _digest(json.dumps([inputs, _source_digests(source)]).encode())
         entry = cache / f"{source.stem}-{key}.json"
         return _read_entry(entry) or _compile(command, source, generated, entry)
@@ -76,10 +77,6 @@ def _source_digests(source: Path) -> list[str]:
     nearby = sorted(source.parent.iterdir()) + sorted(SOURCES.rglob("*"))
     files = [source, *(file for file in nearby if file.suffix in _SOURCE_SUFFIXES)]
     return [f"{file.name} {_digest(file.read_bytes())}" for file in files]
-
-
-def _nvcc_version(nvcc: str) -> str:
-    return _run([nvcc, "--version"], failure=f"{nvcc} does not run")
 
 
 def _run(command: Sequence[str], failure: str) -> str:

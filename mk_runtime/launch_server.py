@@ -12,22 +12,18 @@ from mk_runtime.startup import prepare
 
 def main(argv: Sequence[str]) -> None:
     try:
-        _launch(argv)
+        flags = parse_flags(argv)
+        preflight.check_address(flags.server["host"], flags.server["port"])
+        options, settings, scheduler = prepare(flags)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until there are requests to drain.
+        print("Importing SGLang and PyTorch.", file=sys.stderr)
+        from mk_frontend.server import serve
+
+        serve(options, settings, scheduler)
     except StartupError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def _launch(argv: Sequence[str]) -> None:
-    flags = parse_flags(argv)
-    preflight.check_address(flags.server["host"], flags.server["port"])
-    options, settings, scheduler = prepare(flags)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until there are requests to drain.
-    print("Importing SGLang and PyTorch.", file=sys.stderr)
-    from mk_frontend.server import serve
-
-    serve(options, settings, scheduler)
 
 
 if __name__ == "__main__":

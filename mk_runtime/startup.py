@@ -33,7 +33,7 @@ def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], Non
 
     needs_weights = options.load_format != "dummy"
     folder = model_folder(options.model_path, weights=needs_weights, revision=flags.revision)
-    if not read_spec(folder).fp8 and options.quantization == "compressed-tensors":
+    if not read_spec(folder).quantization and options.quantization == "compressed-tensors":
         raise StartupError(f"--quantization compressed-tensors: {folder} is not stored that way.")
     eos_token_ids(folder)
     if needs_weights:

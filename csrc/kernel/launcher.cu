@@ -44,11 +44,10 @@ cudaError_t make_map(CUtensorMap& map, const bf16* base, Sizes sizes, Sizes stri
 
 cudaError_t make_maps(TensorMaps& maps, const Step& step) {
   constexpr cuuint32_t kHeadLines = kHeadSize / kLineValues;
-  for (int sliding = 0; sliding < 2; ++sliding) {
-    const cuuint32_t rows = sliding ? step.sliding_pool_rows : step.full_pool_rows;
-    if (auto error = make_map(maps.pools[sliding], sliding ? step.sliding_pool : step.full_pool,
-                              {rows, kHeadLines}, {kHeadLines * kLineBytes, kLineBytes},
-                              {kPageTokens, kHeadLines}))
+  for (int group = 0; group < kCacheGroups; ++group) {
+    const cuuint32_t rows = step.pools[group].rows;
+    if (auto error = make_map(maps.pools[group], step.pools[group].base, {rows, kHeadLines},
+                              {kHeadLines * kLineBytes, kLineBytes}, {kPageTokens, kHeadLines}))
       return error;
   }
   for (int i = 0; i < kWeightMaps; ++i)

@@ -4,12 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <memory>
-#include <stdexcept>
 #include <string>
-#include <utility>
 
 #include "sampler/logits_processors.cuh"
+#include "sampler/prompt_lookup.cuh"
 #include "sampler/sample.cuh"
 #include "service/device.h"
 #include "service/forward.h"
@@ -17,38 +15,7 @@
 namespace mk::sampler {
 namespace {
 
-constexpr int blocks_for(int count, int each) { return (count + each - 1) / each; }
-
-constexpr int kMaskWords = blocks_for(MK_VOCABULARY, kMaskBits);
-
-void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
-}
-
-template <class T>
-using Memory = std::unique_ptr<T[], cudaError_t (*)(void*)>;
-using Event = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
-
-template <class T>
-Memory<T> device_memory(size_t count) {
-  T* memory;
-  check(cudaMalloc(&memory, count * sizeof(T)));
-  return {memory, cudaFree};
-}
-
-// With unified addressing, a kernel reaches this memory through the same pointer.
-template <class T>
-Memory<T> pinned_memory(size_t count) {
-  T* memory;
-  check(cudaHostAlloc(&memory, count * sizeof(T), cudaHostAllocMapped));
-  return {memory, cudaFreeHost};
-}
-
-Event untimed_event() {
-  cudaEvent_t event;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-  return {event, cudaEventDestroy};
-}
+constexpr int kMaskWords = ceil_div(MK_VOCABULARY, kMaskBits);
 
 // One cluster a column.
 struct SamplerLaunch : cudaLaunchConfig_t {
@@ -66,10 +33,9 @@ struct SamplerLaunch : cudaLaunchConfig_t {
   cudaLaunchAttribute cluster{};
 };
 
-__global__ void place_rows(const Lookup all) {
+__global__ void place_rows(const DraftBatch all) {
   all.tokens[blockIdx.x] = all.rows[blockIdx.x].token;
   all.positions[blockIdx.x] = all.rows[blockIdx.x].position;
-  all.matches[blockIdx.x] = 0;
 }
 
 // What the megakernel owns.
@@ -77,7 +43,7 @@ struct Binding {
   MkForward forward;
   int32_t* tokens;
   int32_t* positions;
-  int32_t* page_tables;  // [pool, column, entry]
+  int32_t* page_tables;  // [cache group, column, entry]
   float* logits;
   int columns;
   int table_pages;
@@ -91,13 +57,13 @@ class CudaDevice {
       : binding_(binding),
         rows_(device_memory<MkRow>(binding.columns)),
         staged_rows_(pinned_memory<MkRow>(binding.columns)),
-        staged_tables_(pinned_memory<int32_t>(table_offset(kCacheGroups, 0))),
+        staged_tables_(pinned_memory<int32_t>(table_offset(kMaxCacheGroups, 0))),
         results_(pinned_memory<MkResult>(kStepsInFlight * binding.columns)),
         token_penalties_(device_memory<MkTokenPenalty>(MK_VOCABULARY)),
         states_(device_memory<TokenState>(size_t(binding.columns) * MK_VOCABULARY)),
         masks_(pinned_memory<uint32_t>(size_t(binding.columns) * kMaskWords)),
-        histories_(device_memory<int32_t>(drafts() ? binding.columns * history_length() : 1)),
-        matches_(device_memory<unsigned>(binding.columns)),
+        histories_(
+            device_memory<int32_t>(drafts() ? size_t(binding.columns) * history_length() : 1)),
         draft_tokens_(device_memory<int32_t>(binding.columns)),
         step_done_{untimed_event(), untimed_event()} {
     const auto kernel = sample<MK_VOCABULARY>;
@@ -133,7 +99,7 @@ class CudaDevice {
     }
     if (count == 0) return;
     upload(rows, count, staged_rows_.get(), rows_.get());
-    place_rows<<<count, 1, 0, stream_>>>(lookup());
+    place_rows<<<count, 1, 0, stream_>>>(batch());
     check(cudaGetLastError());
   }
 
@@ -144,14 +110,14 @@ class CudaDevice {
     if (count == 0) return;
     check(cudaMemcpyAsync(token_penalties_.get(), token_penalties, count * sizeof(MkTokenPenalty),
                           cudaMemcpyHostToDevice, stream_));
-    spread_penalties<<<blocks_for(count, kProcessorThreads), kProcessorThreads, 0, stream_>>>(
+    spread_penalties<<<ceil_div(count, kProcessorThreads), kProcessorThreads, 0, stream_>>>(
         token_penalties_.get(), count, states);
     check(cudaGetLastError());
   }
 
   void write_history(int row, const int32_t* tokens, int count) {
-    check(cudaMemcpyAsync(&histories_[row * history_length()], tokens, count * sizeof *tokens,
-                          cudaMemcpyHostToDevice, stream_));
+    check(cudaMemcpyAsync(&histories_[size_t(row) * history_length()], tokens,
+                          count * sizeof *tokens, cudaMemcpyHostToDevice, stream_));
   }
 
   // Each entry has a staging place of its own, so a later grant never overwrites a queued one.
@@ -170,28 +136,22 @@ class CudaDevice {
   }
 
   void queue_forward(MkStep step) {
-    if (drafts()) {
-      find_matches<<<dim3(kLookupBlocks, step.rows), kLookupThreads, 0, stream_>>>(lookup());
-      place_drafts<<<step.rows, kLanes, 0, stream_>>>(lookup(), step);
-      check(cudaGetLastError());
-    }
+    if (drafter_) drafter_->queue_drafts(batch(), step, stream_);
     const MkForward& forward = binding_.forward;
     check(cudaError_t(forward.launch(forward.context, step.rows, step.positions, stream_)));
   }
 
   void queue_sampler(int slot, MkStep step) {
     for (int first = 0; first < step.rows * step.positions; first += step.rows) {
-      queue_round({rows_.get(), binding_.tokens, binding_.positions, first,
-                   binding_.logits + size_t(first) * MK_VOCABULARY, results_of(slot) + first,
-                   histories(), drafts() ? draft_tokens_.get() + first : nullptr},
-                  step.rows);
+      float* logits = binding_.logits + size_t(first) * MK_VOCABULARY;
+      queue_round({batch(), first, logits, results_of(slot) + first, drafts()}, step.rows);
     }
     check(cudaEventRecord(step_done_[slot].get(), stream_));
   }
 
   void queue_round(const Round& round, int rows) {
     if (processes_logits_) {
-      const dim3 grid(blocks_for(MK_VOCABULARY, kProcessorTokens), rows);
+      const dim3 grid(ceil_div(MK_VOCABULARY, kProcessorTokens), rows);
       process_logits<MK_VOCABULARY>
           <<<grid, kProcessorThreads, 0, stream_>>>(round, masks_.get(), states_.get());
       check(cudaGetLastError());
@@ -219,11 +179,10 @@ class CudaDevice {
   }
 
   bool drafts() const { return binding_.max_positions > 1; }
-  size_t history_length() const { return size_t(binding_.table_pages) * kTokensPerPage + 1; }
-  Histories histories() const { return {histories_.get(), int(history_length())}; }
-  Lookup lookup() const {
-    return {rows_.get(), binding_.tokens, binding_.positions,
-            histories(), matches_.get(),  draft_tokens_.get()};
+  int history_length() const { return binding_.table_pages * kTokensPerPage + 1; }
+  DraftBatch batch() const {
+    return {rows_.get(),      binding_.tokens,  binding_.positions,
+            histories_.get(), history_length(), draft_tokens_.get()};
   }
   size_t table_offset(int pool, int row) const {
     return (size_t(pool) * binding_.columns + row) * binding_.table_pages;
@@ -254,9 +213,9 @@ class CudaDevice {
   Memory<TokenState> states_;
   Memory<uint32_t> masks_;
   Memory<int32_t> histories_;
-  Memory<unsigned> matches_;
   Memory<int32_t> draft_tokens_;
   std::array<Event, kStepsInFlight> step_done_;
+  std::unique_ptr<Drafter> drafter_{drafts() ? new PromptLookup : nullptr};
   cudaStream_t stream_ = nullptr;
   bool processes_logits_ = false;
   bool scores_ = false;

@@ -11,7 +11,7 @@ namespace mk::sampler {
 constexpr int kProcessorThreads = 1024;
 constexpr int kProcessorTokens = 4 * kProcessorThreads;  // Of one block.
 
-// A row's notes, spread out over the vocabulary.
+// A row's counts and biases, with an entry for every token.
 struct alignas(8) TokenState {
   int32_t count;
   float bias;
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kProcessorThreads)
   }
   __syncthreads();
 
-  // The notes count the token with which the row began, and none after it.
+  // The counts that were uploaded include the token with which the row began, and none after it.
   const int uncounted = position > row.position ? round.tokens[column] : -1;
 #pragma unroll
   for (int turn = 0; turn < kProcessorTokens / kProcessorThreads; ++turn) {

@@ -1,7 +1,7 @@
 // The launch that ends a step: one cluster a row draws its token, reports it and advances the row.
 #pragma once
 
-#include "sampler/prompt_lookup.cuh"
+#include "sampler/drafter.cuh"
 #include "sampler/slice.cuh"
 #include "service/device.h"
 
@@ -9,15 +9,11 @@ namespace mk::sampler {
 
 // A step draws in rounds, one for each position. A row takes part in a round only if the forward
 // pass was given the token that the row has just drawn, so a draft never changes a result.
-struct Round {
-  const MkRow* rows;
-  int32_t* tokens;  // The rows' columns advance. Those of the drafts stay.
-  int32_t* positions;
+struct Round : DraftBatch {
   int first_column;
   float* logits;      // From `first_column` on, as are the results.
   MkResult* results;  // In host memory.
-  Histories histories;
-  const int32_t* draft_tokens;  // Null without a drafter.
+  bool drafts;
 
   // 0 for a row that draws nothing.
   __device__ int position_to_draw(int row) const {
@@ -72,9 +68,9 @@ __device__ inline void advance(const Round& round, int column, int position, int
   if (threadIdx.x != 0) return;
   round.tokens[column] = token;
   round.positions[column] = ends ? -1 : position;
-  if (round.draft_tokens) round.histories.of(column)[position] = token;
+  if (round.drafts) round.history(column)[position] = token;
   MkResult& result = round.results[column];
-  result.draft_token = round.draft_tokens ? round.draft_tokens[column] : kNoDraft;
+  result.draft_token = round.drafts ? round.draft_tokens[round.first_column + column] : kNoDraft;
   result.token = token;
   result.logprob = logprob;
   result.ended = ends;

@@ -10,8 +10,8 @@
 namespace mk {
 namespace {
 
-void require(bool suppresses, int row, const char* problem) {
-  if (!suppresses) throw std::invalid_argument("Row " + std::to_string(row) + " " + problem + ".");
+void require(bool holds, int row, const char* problem) {
+  if (!holds) throw std::invalid_argument("Row " + std::to_string(row) + " " + problem + ".");
 }
 
 template <class T>
@@ -82,13 +82,13 @@ Batch::Batch(const DeviceLimits& limits, std::vector<Entry> entries) : limits_(l
 
 void Batch::grant(int row, Pages pages) {
   require(0 <= row && row < std::ssize(rows_), row, "is not in the batch");
-  for (int pool = 0; pool < kCacheGroups; ++pool) {
+  for (int pool = 0; pool < kMaxCacheGroups; ++pool) {
     const int size = limits_.pool_pages[pool];
     if (size == 0) pages[pool].clear();
     const auto in_pool = [size](int32_t page) { return within(page, 0, size - 1); };
     require(std::ranges::all_of(pages[pool], in_pool), row, "has a page outside its pool");
   }
-  for (int pool = 0; pool < kCacheGroups; ++pool) {
+  for (int pool = 0; pool < kMaxCacheGroups; ++pool) {
     int& held = progress_[row].pages[pool];
     // No row runs past its table, so pages granted beyond it are never needed.
     const int count = std::min<int64_t>(std::ssize(pages[pool]), limits_.table_pages - held);
@@ -103,7 +103,7 @@ std::vector<PageWrite> Batch::take_page_writes() { return std::exchange(page_wri
 
 void Batch::allow(int row, Mask mask) {
   require(0 <= row && row < std::ssize(rows_) && rows_[row].masked, row, "is not a masked row");
-  require(mask.empty() || std::ssize(mask) == (limits_.vocabulary + kMaskBits - 1) / kMaskBits, row,
+  require(mask.empty() || std::ssize(mask) == ceil_div(limits_.vocabulary, kMaskBits), row,
           "has a mask of the wrong size");
   if (!runs_in(row, read_)) return;
   require(progress_[row].masks == read_, row, "already has its mask");
@@ -144,7 +144,7 @@ void Batch::read_step(const MkResult* results, std::vector<Token>& tokens) {
     Progress& progress = progress_[row];
     for (int draft_index = 0; draft_index < step.positions && !progress.ended; ++draft_index) {
       const MkResult& result = results[row + draft_index * step.rows];
-      // Bad logits are reported even without the mask, since the row's pages must be scrubbed.
+      // Bad logits are reported even without the mask, since the row's pages must be zeroed.
       if (!result.is_drawn || (lacks_mask(row, read_) && !std::isnan(result.logprob))) break;
       tokens.push_back({row, result, rows_[row].scored_count, draft_index});
       progress.ended = result.ended;
@@ -174,7 +174,7 @@ bool Batch::lacks_mask(int row, int step) const {
 }
 
 bool Batch::has_page(int row, int position) const {
-  for (int pool = 0; pool < kCacheGroups; ++pool) {
+  for (int pool = 0; pool < kMaxCacheGroups; ++pool) {
     const bool used = limits_.pool_pages[pool] > 0;
     if (used && position / kTokensPerPage >= progress_[row].pages[pool]) return false;
   }

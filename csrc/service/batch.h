@@ -11,7 +11,8 @@
 
 namespace mk {
 
-using Pages = std::array<std::vector<int32_t>, kCacheGroups>;
+using Table = std::vector<int32_t>;
+using Pages = std::array<Table, kMaxCacheGroups>;
 using TokenPenalties = std::vector<MkTokenPenalty>;
 using Mask = std::vector<uint32_t>;  // An empty one allows every token.
 
@@ -26,9 +27,9 @@ struct Entry {
 struct DeviceLimits {
   int columns;
   int vocabulary;
-  int table_pages;                           // Entries in a row's page table.
-  std::array<int, kCacheGroups> pool_pages;  // 0 for a pool that no layer uses.
-  int positions = 1;                         // Of a row in a step. Above 1, the device drafts.
+  int table_pages;                              // Entries in a row's page table.
+  std::array<int, kMaxCacheGroups> pool_pages;  // 0 beyond the last cache group.
+  int positions = 1;                            // Of a row in a step. Above 1, the device drafts.
 };
 
 struct Token {
@@ -86,7 +87,7 @@ class Batch {
     int draft = 0;
     bool ended = false;
     int masks = 0;
-    std::array<int, kCacheGroups> pages{};
+    std::array<int, kMaxCacheGroups> pages{};
   };
 
   bool runs_in(int row, int step) const;

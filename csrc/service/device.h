@@ -5,7 +5,7 @@
 
 namespace mk {
 
-constexpr int kCacheGroups = 2;  // Full and sliding.
+constexpr int kMaxCacheGroups = 2;
 constexpr int kTokensPerPage = 64;
 constexpr int kMaxStopTokens = 64;
 constexpr int kMaxTopLogprobs = 32;
@@ -14,6 +14,8 @@ constexpr int kMaxRows = 32;
 constexpr int kMaxRowPositions = 8;  // Of one row in one step: its own token, and a draft.
 constexpr int kStepsInFlight = 2;
 constexpr int kMaskBits = 32;  // Token t is allowed if bit t % 32 of word t / 32 is set.
+
+constexpr int ceil_div(int amount, int unit) { return (amount + unit - 1) / unit; }
 
 }  // namespace mk
 
@@ -35,7 +37,7 @@ struct MkRow {
 
   // The rest is for the launches around the sampler. A row of zeros needs none of them.
   int32_t masked;         // Each step has a mask.
-  int32_t has_penalties;  // The penalties and the row's notes apply.
+  int32_t has_penalties;  // The penalties and the biases apply.
   float frequency_penalty;
   float presence_penalty;
   float repetition_penalty;
@@ -63,7 +65,7 @@ struct MkStep {
 // What a step drew for a column.
 struct MkResult {
   int32_t is_drawn;     // Not if the row had ended, or has left its draft. The rest is then stale.
-  int32_t draft_token;  // What the drafter foresaw here, drafted or not, or -1.
+  int32_t draft_token;  // The drafter's guess at this token, verified or not, or -1.
   int32_t token;
   float logprob;  // NaN when a logit was NaN, or the greatest was infinite.
   int32_t ended;
@@ -79,7 +81,7 @@ struct MkDevice {
   void* context;
   // Starts a batch, behind whatever `stream` holds. Only at first, or after `finish`.
   const char* (*load_rows)(void* context, const MkRow* rows, int count, void* stream);
-  // Once for each row that has notes, before the first step. No token comes twice.
+  // Once for each row that has penalties, before the first step. No token comes twice.
   const char* (*write_penalties)(void* context, int row, const MkTokenPenalty* token_penalties,
                                  int count);
   // Once for each row, if the device drafts: its tokens up to and including `MkRow::token`.

@@ -33,6 +33,14 @@ int32_t copy_tokens(const py::handle& source, int32_t (&tokens)[kRoom]) {
   return count;
 }
 
+// A model may have fewer cache groups than there is room for.
+template <class T>
+std::array<T, kMaxCacheGroups> by_group(const py::handle& source) {
+  std::array<T, kMaxCacheGroups> values{};
+  for (size_t i = 0; i < py::len(source); ++i) values.at(i) = source[py::int_(i)].cast<T>();
+  return values;
+}
+
 // From `Row` in mk_runtime/decode/interface.py.
 MkRow to_row(const py::handle& source) {
   const py::object sampling = source.attr("sampling");
@@ -62,7 +70,7 @@ MkRow to_row(const py::handle& source) {
   return row;
 }
 
-// From `Penalties` in the same file.
+// From `Penalties` in mk_runtime/sampling/params.py.
 TokenPenalties to_token_penalties(const py::handle& penalties) {
   if (penalties.is_none()) return {};
   std::unordered_map<int32_t, MkTokenPenalty> by_token;
@@ -72,10 +80,10 @@ TokenPenalties to_token_penalties(const py::handle& penalties) {
   for (const auto [token, bias] : py::dict(penalties.attr("bias"))) {
     by_token[to_int32(token)].bias = bias.cast<float>();
   }
-  TokenPenalties token_penalties;
+  TokenPenalties listed;
   for (const auto& [token, penalty] : by_token)
-    token_penalties.push_back({token, penalty.count, penalty.bias});
-  return token_penalties;
+    listed.push_back({token, penalty.count, penalty.bias});
+  return listed;
 }
 
 std::vector<int32_t> to_history(const py::handle& source) {
@@ -94,11 +102,15 @@ std::vector<int32_t> to_history(const py::handle& source) {
 void resume(DecodeThread& thread, const py::iterable& sources, uintptr_t stream) {
   std::vector<Entry> entries;
   for (const py::handle source : sources) {
-    entries.push_back({to_row(source), source.attr("pages").cast<Pages>(),
+    entries.push_back({to_row(source), by_group<Table>(source.attr("pages")),
                        to_token_penalties(source.attr("penalties")),
                        to_history(source.attr("history"))});
   }
   thread.resume(std::move(entries), reinterpret_cast<void*>(stream));
+}
+
+void grant(DecodeThread& thread, int row, const py::sequence& pages) {
+  thread.grant(row, by_group<Table>(pages));
 }
 
 void allow(DecodeThread& thread, int row, const std::optional<py::buffer>& mask) {
@@ -143,13 +155,13 @@ void translate_fault(std::exception_ptr error) {
 }
 
 std::unique_ptr<DecodeThread> start(uintptr_t device, int columns, int vocabulary, int table_pages,
-                                    std::array<int, kCacheGroups> pool_pages, int positions) {
+                                    const py::sequence& pool_pages, int positions) {
   if (columns > kMaxRows || positions < 1 || positions > kMaxRowPositions) {
     throw std::invalid_argument("The device has too many columns or positions.");
   }
   return std::make_unique<DecodeThread>(
       *reinterpret_cast<const MkDevice*>(device),
-      DeviceLimits{columns, vocabulary, table_pages, pool_pages, positions});
+      DeviceLimits{columns, vocabulary, table_pages, by_group<int>(pool_pages), positions});
 }
 
 py::list poll(DecodeThread& thread, double seconds) {
@@ -175,7 +187,7 @@ PYBIND11_MODULE(_service, module) {
       .def(py::init(&mk::start), "device"_a, "columns"_a, "vocabulary"_a, "table_pages"_a,
            "pool_pages"_a, "positions"_a)
       .def("resume", &mk::resume, "rows"_a, "stream"_a)
-      .def("grant", &mk::DecodeThread::grant, "row"_a, "pages"_a)
+      .def("grant", &mk::grant, "row"_a, "pages"_a)
       .def("allow", &mk::allow, "row"_a, "mask"_a)
       .def("limit_draft", &mk::DecodeThread::limit_draft, "row"_a, "tokens"_a)
       .def("poll", &mk::poll, "timeout"_a)

@@ -1,11 +1,13 @@
 """Which pages each sequence holds, and when they pass to the prefix cache."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool, PageTables
+from mk_runtime.cache.groups import FULL, SLIDING, CacheGroup
+from mk_runtime.cache.pools import PageTables
 from mk_runtime.cache.radix import PageTree, Pin, Prefix
-from mk_runtime.cache.sizing import least_sliding_pages, pages_for, window_pages
+from mk_runtime.sizes import PAGE_TOKENS, pages_for
 
 
 class History:
@@ -27,52 +29,55 @@ class History:
 
 @dataclass(eq=False)
 class BlockTable:
-    """A sequence's pages: first those that the cache owns and `pin` holds, then its own."""
+    """A sequence's pages: first those that it shares with the prefix cache, then its own."""
 
     history: History
     pin: Pin
-    tables: PageTables
+    pages: PageTables
     filled: int
-    """Positions whose KV is in place."""
+    """How many positions have their KV in place."""
     fork: int
-    """Where, in pages, the sequence leaves a cached one whose window there is gone."""
+    """How many pages it has in common with a cached sequence, whether or not they were usable."""
     released: int = 0
-    """Leading entries of the sliding table that are 0."""
+    """How many leading entries of the sliding table are 0."""
 
     @property
     def shared(self) -> int:
-        return len(self.pin.tables.full)
+        return len(self.pin.pages[FULL])
 
-    def own(self, sliding: bool) -> list[int]:
-        return self.tables[sliding][max(self.shared, self.released if sliding else 0) :]
+    def own(self, group: int) -> list[int]:
+        return [page for page in self.pages[group][self.shared :] if page]
 
 
 class PagedCache:
-    """Lends pages to sequences. `capacity` leaves out the reserved page, `window` is in tokens."""
+    """Hands pages to sequences. `capacity` is each group's number of usable pages."""
 
-    def __init__(self, capacity: ByPool[int], window: int | None, reuse: bool = True) -> None:
-        self.capacity = capacity
-        self._window = window
-        self._tree = PageTree(capacity, window_pages(window))
+    def __init__(
+        self, groups: Sequence[CacheGroup], capacity: Sequence[int], reuse: bool = True
+    ) -> None:
+        self.groups = groups
+        self.capacity = list(capacity)
         self.reuse = reuse
+        self._tree = PageTree(capacity, groups[-1].window_pages)
 
     @property
     def longest_sequence(self) -> int:
         """In tokens, for a sequence that has the pools to itself."""
-        slides = self.capacity.sliding >= least_sliding_pages(self._window)
-        return PAGE_TOKENS * (self.capacity.full if slides else min(self.capacity))
+        slides = self.capacity[-1] >= self.groups[-1].least_pages
+        return PAGE_TOKENS * (self.capacity[FULL] if slides else min(self.capacity))
 
-    def available(self) -> ByPool[int]:
-        return ByPool(self._tree.available(False), self._tree.available(True))
+    def available(self) -> list[int]:
+        return [self._tree.available(group) for group in range(len(self.groups))]
 
-    def unused(self) -> ByPool[int]:
-        return ByPool(self._tree.unused(False), self._tree.unused(True))
+    def unused(self) -> list[int]:
+        return [self._tree.unused(group) for group in range(len(self.groups))]
 
-    def demand(self, block_table: BlockTable, length: int) -> ByPool[int]:
-        """The pages that a lease has yet to get, if it is to reach `length` in small steps."""
-        full, sliding = (max(0, pages_for(length) - len(table)) for table in block_table.tables)
-        room = least_sliding_pages(self._window) - len(block_table.own(True))
-        return ByPool(full, max(0, min(sliding, room)))
+    def demand(self, table: BlockTable, length: int, group: int) -> int:
+        """The pages that a sequence still needs, if it grows to `length` in small steps."""
+        missing = pages_for(length) - len(table.pages[group])
+        if self.groups[group].window_pages:
+            missing = min(missing, self.groups[group].least_pages - len(table.own(group)))
+        return max(0, missing)
 
     def cached(self, history: History, limit: int) -> int:
         """How many of the first `limit` tokens need no prefill."""
@@ -81,122 +86,104 @@ class PagedCache:
     def acquire(self, history: History, limit: int) -> BlockTable:
         """Start on the longest cached prefix of at most `limit` tokens."""
         match = self._tree.match(history.prefix(limit // PAGE_TOKENS))
-        pin = self._tree.pin(match.node)
-        block_table = BlockTable(
-            history, pin, ByPool([], []), match.usable * PAGE_TOKENS, fork=match.known
-        )
-        self._adopt(block_table, pin)
-        return block_table
+        pin, filled = self._tree.pin(match.node), match.usable * PAGE_TOKENS
+        table = BlockTable(history, pin, [[] for _ in self.groups], filled, fork=match.known)
+        self._adopt(table, pin)
+        return table
 
-    def reserve(self, block_table: BlockTable, length: int) -> None:
-        """Take the full pages for `length` tokens. They must be available."""
-        full = block_table.tables.full
-        full += self._tree.allocate(False, pages_for(length) - len(full))
+    def reserve(self, table: BlockTable, length: int) -> None:
+        """Take the full group's pages for `length` tokens. They must be available."""
+        pages = table.pages[FULL]
+        pages += self._tree.allocate(FULL, pages_for(length) - len(pages))
 
-    def extend(self, block_table: BlockTable, length: int) -> int:
-        """Take pages for up to `length` tokens. Returns the length that the tables now cover."""
-        pools = (False, True) if self._window else (False,)
-        within_reach = (
-            len(block_table.tables[pool]) + self._tree.available(pool) for pool in pools
-        )
-        pages = min(pages_for(length), *within_reach)
-        for pool in pools:
-            block_table.tables[pool].extend(
-                self._tree.allocate(pool, pages - len(block_table.tables[pool]))
-            )
-        return min(length, pages * PAGE_TOKENS)
+    def extend(self, table: BlockTable, length: int) -> int:
+        """Take pages for up to `length` tokens. Returns the length that the table now covers."""
+        reach = (len(pages) + self._tree.available(i) for i, pages in enumerate(table.pages))
+        count = min(pages_for(length), *reach)
+        for group, pages in enumerate(table.pages):
+            pages += self._tree.allocate(group, count - len(pages))
+        return min(length, count * PAGE_TOKENS)
 
-    def trim(self, block_table: BlockTable, length: int) -> None:
+    def trim(self, table: BlockTable, length: int) -> None:
         """Give back the pages that were taken for positions from `length` on."""
-        for pool in (False, True):
-            self._tree.free(pool, block_table.tables[pool][pages_for(length) :])
-            del block_table.tables[pool][pages_for(length) :]
+        for group, pages in enumerate(table.pages):
+            self._tree.free(group, pages[pages_for(length) :])
+            del pages[pages_for(length) :]
 
-    def advance(self, block_table: BlockTable, filled: int) -> None:
+    def advance(self, table: BlockTable, filled: int) -> None:
         """Note new KV, and release the sliding pages that it leaves behind."""
-        block_table.filled = filled
-        for branching in sorted((block_table.history.system_pages, block_table.fork)):
+        table.filled = filled
+        for branching in sorted((table.history.system_pages, table.fork)):
             if branching <= filled // PAGE_TOKENS:
-                self._insert(block_table, branching)
-        if not self._window:
-            return
+                self._insert(table, branching)
         # One page more than the window stays, for a next turn that diverges a few tokens early.
         behind = filled // PAGE_TOKENS - self._tree.window - 1
-        if behind > block_table.released:
-            sliding = block_table.tables.sliding
-            self._tree.free(True, sliding[max(block_table.released, block_table.shared) : behind])
-            sliding[block_table.released : behind] = [0] * (behind - block_table.released)
-            block_table.released = behind
+        if self._tree.window and behind > table.released:
+            sliding = table.pages[SLIDING]
+            self._tree.free(SLIDING, sliding[max(table.released, table.shared) : behind])
+            sliding[table.released : behind] = [0] * (behind - table.released)
+            table.released = behind
 
-    def insert_prompt(self, block_table: BlockTable) -> None:
-        """Share a finished prefill. Its window stays pinned while the answer is decoded."""
-        self.insert(block_table)
-        self._tree.demote_passed_windows(block_table.pin, block_table.history.system_pages)
+    def insert_prompt(self, table: BlockTable) -> None:
+        """Cache a finished prefill. Its window stays pinned while the answer is decoded."""
+        self.insert(table)
+        self._tree.demote_passed_windows(table.pin, table.history.system_pages)
 
-    def insert(self, block_table: BlockTable) -> None:
-        """Share every whole page, and unpin the window that was pinned before.
+    def insert(self, table: BlockTable) -> None:
+        """Put every whole page into the prefix cache, and move the pin to the last of them.
 
-        Pages that the cache already has replace the lease's own, so nothing may be using those.
+        Pages that the cache already has replace the sequence's own, so the decoder must be parked.
         """
-        self._insert(block_table, block_table.filled // PAGE_TOKENS)
+        self._insert(table, table.filled // PAGE_TOKENS)
 
-    def insert_in_place(self, block_table: BlockTable) -> None:
+    def insert_in_place(self, table: BlockTable) -> None:
         """As `insert`, but only if no page would be replaced. Safe while the row is decoded."""
-        pages = block_table.filled // PAGE_TOKENS
-        if not self.reuse or pages == block_table.shared:
+        pages = table.filled // PAGE_TOKENS
+        if not self.reuse or pages == table.shared:
             return
-        if (
-            self._tree.match(block_table.history.prefix(block_table.shared + 1)).known
-            == block_table.shared
-        ):
-            self._insert(block_table, pages)
+        if self._tree.match(table.history.prefix(table.shared + 1)).known == table.shared:
+            self._insert(table, pages)
 
-    def release(self, block_table: BlockTable) -> None:
-        """End a lease, and keep its whole pages cached."""
+    def release(self, table: BlockTable) -> None:
+        """End a sequence, and keep its whole pages cached."""
         if not self.reuse:
-            self.discard(block_table)
+            self.discard(table)
             return
-        history, pages = block_table.history, block_table.filled // PAGE_TOKENS
-        self._tree.insert(
-            history.prefix(pages), block_table.tables, block_table.shared, block_table.released
-        )
-        self.trim(block_table, pages * PAGE_TOKENS)
-        self._tree.unpin(block_table.pin)
-        # The next turn may leave out the reasoning, and so go on from the end of the prompt.
+        history, pages = table.history, table.filled // PAGE_TOKENS
+        self._tree.insert(history.prefix(pages), table.pages, table.shared, table.released)
+        self.trim(table, pages * PAGE_TOKENS)
+        self._tree.unpin(table.pin)
+        # The next turn may leave out the reasoning, so the prompt's end counts as used too.
         self._tree.match(history.prefix(history.prompt_length // PAGE_TOKENS))
 
-    def discard(self, block_table: BlockTable) -> None:
-        """End a lease, and cache nothing more of it."""
-        for pool in (False, True):
-            self._tree.free(pool, block_table.own(pool))
-        self._tree.unpin(block_table.pin)
+    def discard(self, table: BlockTable) -> None:
+        """End a sequence, and cache nothing more of it."""
+        for group in range(len(self.groups)):
+            self._tree.free(group, table.own(group))
+        self._tree.unpin(table.pin)
 
     def flush(self) -> None:
-        """Only while there are no leases."""
+        """Only while no sequence holds pages."""
         self._tree.clear()
 
-    def all_pages(self, block_tables: list[BlockTable]) -> PageTables:
-        """Every page, once for each owner that it has. Slow."""
-        pages = self._tree.all_pages()
-        for block_table in block_tables:
-            pages.full.extend(block_table.own(False))
-            pages.sliding.extend(block_table.own(True))
-        return pages
+    def check_integrity(self, tables: Sequence[BlockTable]) -> None:
+        """Raises unless each page is free, cached or owned by one of `tables`, just once. Slow."""
+        for group, pages in enumerate(self._tree.all_pages()):
+            pages += (page for table in tables for page in table.own(group))
+            if sorted(pages) != list(range(1, self.capacity[group] + 1)):
+                raise RuntimeError(f"A {self.groups[group].kind} page is lost or has two owners.")
 
-    def _insert(self, block_table: BlockTable, pages: int) -> None:
-        if not self.reuse or pages <= block_table.shared:
+    def _insert(self, table: BlockTable, pages: int) -> None:
+        if not self.reuse or pages <= table.shared:
             return
-        prefix = block_table.history.prefix(pages)
-        node = self._tree.insert(
-            prefix, block_table.tables, block_table.shared, block_table.released
-        )
-        previous = block_table.pin
-        self._adopt(block_table, self._tree.pin(node))
+        prefix, previous = table.history.prefix(pages), table.pin
+        node = self._tree.insert(prefix, table.pages, table.shared, table.released)
+        self._adopt(table, self._tree.pin(node))
         self._tree.unpin(previous)
 
-    def _adopt(self, block_table: BlockTable, pin: Pin) -> None:
-        block_table.pin = pin
-        for table, pinned in zip(block_table.tables, pin.tables, strict=True):
-            table[: len(pinned)] = pinned
-        if self._window:
-            block_table.released = max(0, block_table.shared - self._tree.window)
+    def _adopt(self, table: BlockTable, pin: Pin) -> None:
+        table.pin = pin
+        for pages, pinned in zip(table.pages, pin.pages, strict=True):
+            pages[: len(pinned)] = pinned
+        if self._tree.window:
+            table.released = max(0, table.shared - self._tree.window)

@@ -1,54 +1,46 @@
 """The memory that holds keys and values, in pages."""
 
+from collections import namedtuple
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from mk_runtime.cache.groups import CacheGroup, cache_groups
 from mk_runtime.models.spec import ModelSpec
+from mk_runtime.sizes import PAGE_TOKENS as PAGE_TOKENS
 
-PAGE_TOKENS = 64
+PageTables = Sequence[list[int]]
+"""A table for each cache group. Entry `i` holds positions from `64 * i`, or is 0 once released."""
 
-T = TypeVar("T")
-
-
-class ByPool(NamedTuple, Generic[T]):
-    """One value for each pool. Index it with a layer's `sliding` flag."""
-
-    full: T
-    sliding: T
-
-
-PageTables = ByPool[list[int]]
-"""A sequence's pages. Entry `i` holds positions from `64 * i`; a released entry is 0."""
+ByPool = namedtuple("ByPool", ["full", "sliding"])
+"""Public: callers of `Forward` may give this pair wherever a value for each group is wanted."""
 
 
 @dataclass(frozen=True)
 class KvPools:
     spec: ModelSpec
-    tensors: ByPool[Tensor]
-    """`[layer of the pool, key or value, page, head, token, dim]`. Page 0 is never handed out."""
+    groups: tuple[CacheGroup, ...]
+    tensors: tuple[Tensor, ...]
+    """Each `[layer, key or value, page, head, token, dim]`. Page 0 is never handed out."""
 
     @staticmethod
     def allocate(
-        spec: ModelSpec, pages: ByPool[int], dtype: torch.dtype, device: torch.device
+        spec: ModelSpec, pages: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> "KvPools":
-        """`pages` counts the reserved page too."""
+        """`pages` has a count for each group, which includes page 0."""
+        groups = cache_groups(spec, dtype)
+        shapes = ((len(g.layers), 2, pages[i], *g.page_shape) for i, g in enumerate(groups))
+        tensors = tuple(torch.zeros(shape, dtype=dtype, device=device) for shape in shapes)
+        return KvPools(spec, groups, tensors)
 
-        def pool(sliding: bool) -> Tensor:
-            layers = sum(layer.sliding == sliding for layer in spec.layers)
-            shape = (layers, 2, pages[sliding], spec.kv_heads, PAGE_TOKENS, spec.head_size)
-            return torch.zeros(shape, dtype=dtype, device=device)
-
-        return KvPools(spec, ByPool(pool(False), pool(True)))
+    def place(self, layer: int) -> tuple[int, int]:
+        """A layer's group, and its place among that group's layers."""
+        group = next(i for i, each in enumerate(self.groups) if layer in each.layers)
+        return group, self.groups[group].layers.index(layer)
 
     def layer(self, index: int) -> tuple[Tensor, Tensor]:
         """A layer's keys and values, each `[page, head, token, dim]`."""
-        keys, values = self.tensors[self.spec.layers[index].sliding][pool_layer(self.spec, index)]
-        return keys, values
-
-
-def pool_layer(spec: ModelSpec, index: int) -> int:
-    """A layer's place among the layers that share its pool."""
-    return sum(layer.sliding == spec.layers[index].sliding for layer in spec.layers[:index])
+        group, place = self.place(index)
+        return self.tensors[group][place, 0], self.tensors[group][place, 1]

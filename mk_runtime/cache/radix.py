@@ -4,6 +4,7 @@ SGLang counts in tokens. We give it pages in their place: an element of a key is
 page's 64 ids, and a slot is a page number. Every key and value is then 64 times shorter.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,14 @@ import torch
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams, MatchPrefixParams
-from sglang.srt.mem_cache.base_swa_memory_pool import BaseSWAKVPool
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-from mk_runtime.cache.pools import ByPool, PageTables
+from mk_frontend.sglang_compat import radix_tree
+from mk_runtime.cache.groups import FULL, SLIDING
+from mk_runtime.cache.pools import PageTables
 
 # A conversation forks in two where a turn drops the reasoning. More branches mean a shared prompt.
 SHARED_PROMPT_BRANCHES = 3
@@ -29,9 +31,6 @@ class Prefix:
 
     pages: list[bytes]
     namespace: str | None
-
-    def head(self, pages: int) -> "Prefix":
-        return Prefix(self.pages[:pages], self.namespace)
 
 
 @dataclass(frozen=True)
@@ -48,25 +47,24 @@ class Match:
 class Pin:
     """Keeps a cached prefix and its last window from eviction."""
 
-    tables: PageTables
+    pages: PageTables
     lock: Any
 
 
 class PageTree:
     """Owns every page that is free or cached. `window` is in pages, and 0 without one."""
 
-    def __init__(self, capacity: ByPool[int], window: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: Sequence[int], window: int) -> None:
         self.window = window
         components: tuple[ComponentType, ...] = (ComponentType.FULL,)
         if window:
             components += (ComponentType.SWA,)
             self._allocator = SWATokenToKVPoolAllocator(
-                capacity.full, capacity.sliding, 1, torch.uint8, "cpu", _PairingOnly(), False
+                *capacity, 1, torch.uint8, "cpu", radix_tree.EmptyPool(), False
             )
             self._free = [self._allocator.full_attn_allocator, self._allocator.swa_attn_allocator]
         else:
-            self._allocator = TokenToKVPoolAllocator(capacity.full, torch.uint8, "cpu", None, False)
+            self._allocator = TokenToKVPoolAllocator(*capacity, torch.uint8, "cpu", None, False)
             self._free = [self._allocator]
         self._tree = UnifiedRadixCache(
             CacheInitParams(
@@ -80,30 +78,27 @@ class PageTree:
             )
         )
 
-    def available(self, sliding: bool) -> int:
+    def available(self, group: int) -> int:
         """Pages that are free, or cached and not pinned."""
-        if sliding and not self.window:
-            return 0
-        evictable = self._tree.swa_evictable_size if sliding else self._tree.full_evictable_size
-        return int(self._free[sliding].available_size() + evictable())
+        evictable = (self._tree.full_evictable_size, self._tree.swa_evictable_size)[group]
+        return self.unused(group) + int(evictable())
 
-    def unused(self, sliding: bool) -> int:
+    def unused(self, group: int) -> int:
         """Pages that hold nothing."""
-        return int(self._free[sliding].available_size()) if self.window or not sliding else 0
+        return int(self._free[group].available_size())
 
-    def allocate(self, sliding: bool, count: int) -> list[int]:
+    def allocate(self, group: int, count: int) -> list[int]:
         """At most `available` pages. Evicts as needed."""
         if count <= 0:
             return []
-        short = count - self._free[sliding].available_size()
-        if short > 0:
-            self._tree.evict(EvictParams(swa_num_tokens=short) if sliding else EvictParams(short))
-        return list(self._free[sliding].alloc(count).tolist())
+        if (short := count - self.unused(group)) > 0:
+            self._tree.evict(EvictParams(**{("num_tokens", "swa_num_tokens")[group]: short}))
+        return list(self._free[group].alloc(count).tolist())
 
-    def free(self, sliding: bool, pages: list[int]) -> None:
+    def free(self, group: int, pages: list[int]) -> None:
         """Take back pages that were never inserted."""
         if pages:
-            self._free[sliding].free(torch.tensor(pages))
+            self._free[group].free(torch.tensor(pages))
 
     def match(self, prefix: Prefix) -> Match:
         """Also counts as a use of the usable part."""
@@ -113,30 +108,32 @@ class PageTree:
     def pin(self, node: int) -> Pin:
         """`node` comes from `match` or `insert`, with no allocation since."""
         full = self._tree.path_device_indices(node)
-        sliding = []
+        pages = [full.tolist()]
         if self.window:
-            self._split_at_window(node)
-            behind = max(0, len(full) - self.window)
-            sliding = [0] * behind + self._pairing[full[behind:]].tolist()
-            if 0 in sliding[behind:]:
+            # Locks take whole nodes, so one has to begin where the window does.
+            radix_tree.split_before(self._tree, node, self.window)
+            window = self._allocator.full_to_swa_index_mapping[full[-self.window :]].tolist()
+            if 0 in window:
                 raise RuntimeError("A prefix was pinned whose window the cache does not hold.")
-        return Pin(ByPool(full.tolist(), sliding), self._tree.lock(node))
+            pages.append([0] * (len(full) - len(window)) + window)
+        return Pin(pages, self._tree.lock(node))
 
     def unpin(self, pin: Pin) -> None:
         self._tree.unlock(pin.lock)
 
-    def insert(self, prefix: Prefix, tables: PageTables, pinned: int, released: int) -> int:
+    def insert(self, prefix: Prefix, pages: PageTables, pinned: int, released: int) -> int:
         """Take over the prefix's pages past the first `pinned`, and free any that are duplicates.
 
         The first `released` entries of the sliding table no longer hold a page. Returns the
         node at which the prefix ends.
         """
         end = len(prefix.pages)
-        full = torch.tensor(tables.full[:end], dtype=torch.int64)
+        full = torch.tensor(pages[FULL][:end], dtype=torch.int64)
         params = InsertParams(key=_key(prefix), value=full, prev_prefix_len=pinned)
         if self.window:
             own = max(pinned, released)
-            self._pairing[full[own:]] = torch.tensor(tables.sliding[own:end], dtype=torch.int64)
+            sliding = torch.tensor(pages[SLIDING][own:end], dtype=torch.int64)
+            self._allocator.full_to_swa_index_mapping[full[own:]] = sliding
             params.set_evicted_seqlen(ComponentType.SWA, released)
         return int(self._tree.insert(params).last_device_node)
 
@@ -146,79 +143,33 @@ class PageTree:
         By age alone, a busy conversation's old windows would outlive the current window of one
         that waits for a tool. The window at the end of a shared prompt is spared.
         """
-        if not self.window:
-            return
-        core = self._tree.tree_core
-        by_age = core.lru_lists[ComponentType.SWA]
-        node, wanted = core.node_by_id(pin.lock.node), self.window + 1
-        end = len(pin.tables.full)
-        while node is not core.root_node:
+        end, spared = len(pin.pages[FULL]), self.window + 1
+        for node in radix_tree.path_to_root(self._tree, pin.lock.node) if self.window else ():
             if end == system_pages or len(node.children) >= SHARED_PROMPT_BRANCHES:
-                wanted = self.window + 1
-            if wanted <= 0 and by_age.in_list(node):
-                oldest = by_age.get_lru_no_lock()
-                if oldest is not None and oldest is not node:
-                    by_age.remove_node(node)
-                    by_age.insert_after(oldest, node)
-            wanted -= len(node.key)
+                spared = self.window + 1
+            if spared <= 0:
+                radix_tree.evict_window_first(self._tree, node)
+            spared -= len(node.key)
             end -= len(node.key)
-            node = node.parent
 
     def clear(self) -> None:
-        """Only while no page is pinned or lent."""
+        """Only while no page is pinned or handed out."""
         self._tree.reset()
         self._allocator.clear()
 
     def all_pages(self) -> PageTables:
         """Every page that is free or cached, once for each place that holds it. Slow."""
         self._tree.sanity_check()
-        pages: PageTables = ByPool([], [])
+        pages = [free.get_all_free_pages().tolist() for free in self._free]
         nodes = list(self._tree.tree_core.root_node.children.values())
         while nodes:
             node = nodes.pop()
             nodes += node.children.values()
-            for held, component in zip(pages, self._tree.tree_components, strict=False):
+            for held, component in zip(pages, self._tree.tree_components, strict=True):
                 if (value := node.component_data[component].value) is not None:
                     held += value.tolist()
-        for held, free in zip(pages, self._free, strict=False):
-            held += free.get_all_free_pages().tolist()
         return pages
-
-    @property
-    def _pairing(self) -> torch.Tensor:
-        """The sliding page that goes with each cached full page, or 0."""
-        pairing: torch.Tensor = self._allocator.full_to_swa_index_mapping
-        return pairing
-
-    def _split_at_window(self, end: int) -> None:
-        """Locks take whole nodes, so one has to begin where the window does."""
-        core = self._tree.tree_core
-        node, wanted = core.node_by_id(end), self.window
-        while node is not core.root_node and len(node.key) < wanted:
-            wanted -= len(node.key)
-            node = node.parent
-        if len(node.key) > wanted:
-            core._split_node(node.key, node, len(node.key) - wanted)
 
 
 def _key(prefix: Prefix) -> RadixKey:
     return RadixKey(prefix.pages, extra_key=prefix.namespace)
-
-
-class _PairingOnly(BaseSWAKVPool):
-    """The allocator insists on a pool, and asks it only which sliding slot a full slot has."""
-
-    def __init__(self) -> None:
-        pass
-
-    def register_mapping(self, full_to_swa_index_mapping: torch.Tensor) -> None:
-        self.full_to_swa_index_mapping = full_to_swa_index_mapping
-
-    def translate_loc_from_full_to_swa(self, kv_indices: torch.Tensor) -> torch.Tensor:
-        return self.full_to_swa_index_mapping[kv_indices]
-
-    def _holds_no_bytes(self, *args: object, **kwargs: object) -> Any:
-        raise TypeError("Keys and values live in KvPools.")
-
-    get_key_buffer = get_value_buffer = get_kv_buffer = _holds_no_bytes
-    set_kv_buffer = get_state_buf_infos = _holds_no_bytes

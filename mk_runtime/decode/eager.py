@@ -9,24 +9,32 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
+from mk_runtime.cache.pools import PageTables
 from mk_runtime.decode.interface import Emitted, Row
 from mk_runtime.forward.batch import Chunk
 from mk_runtime.forward.model import Forward
 from mk_runtime.sampling.logits_processors import process_logits
 from mk_runtime.sampling.params import NO_DRAFT, Mask, Sampled
 from mk_runtime.sampling.sampler import sample
+from mk_runtime.sizes import MAX_COLUMNS, PAGE_TOKENS
+from mk_runtime.speculative.drafter import Drafter
 from mk_runtime.speculative.prompt_lookup import propose
 
 
 class EagerDecoder:
     """Each `poll` runs one whole step, so nothing is ever in flight between calls."""
 
-    def __init__(self, forward: Forward, max_columns: int = 32, max_positions: int = 1) -> None:
+    def __init__(
+        self,
+        forward: Forward,
+        max_columns: int = MAX_COLUMNS,
+        max_positions: int = 1,
+        drafter: Drafter = propose,
+    ) -> None:
         self.max_columns = max_columns
         self._max_positions = max_positions
         self._forward = forward
-        self._pools_in_use = {layer.sliding for layer in forward.spec.layers}
+        self._drafter = drafter
         self._running: dict[int, Row] = {}
         self._masks: dict[int, Mask] = {}
         self._draft_limits: dict[int, int] = {}
@@ -39,7 +47,7 @@ class EagerDecoder:
         self._running = {index: _copy(row) for index, row in enumerate(rows) if row.remaining > 0}
         self._masks, self._draft_limits = {}, {}
 
-    def grant(self, row: int, pages: ByPool[Sequence[int]]) -> None:
+    def grant(self, row: int, pages: PageTables) -> None:
         if row in self._running:
             for table, granted in zip(self._running[row].pages, pages, strict=True):
                 table.extend(granted)
@@ -89,7 +97,7 @@ class EagerDecoder:
         row = self._running[index]
         if row.masked and index not in self._masks:
             return False
-        return all(row.position // PAGE_TOKENS < len(row.pages[p]) for p in self._pools_in_use)
+        return _room(row) > 0
 
     def _draft(self, index: int) -> list[int]:
         """One for each of the row's positions in this step. All but the last are its draft."""
@@ -101,9 +109,9 @@ class EagerDecoder:
             self._max_positions,
             self.max_columns // len(self._running),
             row.remaining,
-            *(len(row.pages[pool]) * PAGE_TOKENS - row.position for pool in self._pools_in_use),
+            _room(row),
         )
-        return propose(row.history, positions) or [NO_DRAFT]
+        return self._drafter(row.history, positions) or [NO_DRAFT]
 
     def _draw(self, logits_by_row: dict[int, Tensor]) -> Emitted:
         rows = [self._running[index] for index in logits_by_row]
@@ -129,7 +137,11 @@ class EagerDecoder:
             )
 
 
+def _room(row: Row) -> int:
+    return min(map(len, row.pages)) * PAGE_TOKENS - row.position
+
+
 def _copy(row: Row) -> Row:
-    pages = ByPool(list(row.pages.full), list(row.pages.sliding))
+    pages = [list(table) for table in row.pages]
     penalties = row.penalties and replace(row.penalties, counts=row.penalties.counts.copy())
     return replace(row, pages=pages, penalties=penalties, history=copy(row.history))

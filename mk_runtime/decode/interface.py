@@ -5,11 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from mk_runtime.cache.pools import ByPool, PageTables
+from mk_runtime.cache.pools import PageTables
 from mk_runtime.sampling.params import Mask, Penalties, Sampled, Sampling
-
-MAX_POSITIONS = 8
-"""Of one row in one step: its own token, and a draft."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class Decoder(Protocol):
     def resume(self, rows: Sequence[Row]) -> None:
         """Start on a new batch. Copies the tables, counts and history. Only while parked."""
 
-    def grant(self, row: int, pages: ByPool[Sequence[int]]) -> None:
+    def grant(self, row: int, pages: PageTables) -> None:
         """Append pages to a row's tables without parking. The batch waits for a row without one."""
 
     def allow(self, row: int, mask: Mask) -> None:
@@ -60,9 +57,9 @@ class Decoder(Protocol):
         """
 
     def limit_draft(self, row: int, tokens: int) -> None:
-        """From a coming step on. The limit starts at 0, and stays there for a masked row.
+        """Set the longest draft of later steps. It starts at 0, and stays 0 for a masked row.
 
-        A draft changes when tokens come, and not which.
+        Drafts change only how soon tokens come, never which tokens.
         """
 
     def poll(self, timeout: float) -> Emitted:

@@ -3,27 +3,19 @@
 import weakref
 from collections.abc import Sequence
 
-from mk_runtime.cache.pools import ByPool
+from mk_runtime.cache.pools import PageTables
 from mk_runtime.decode._service import DecodeThread
-from mk_runtime.decode.device import CudaDevice, Device, KernelBuffers
+from mk_runtime.decode.device import CudaDevice
 from mk_runtime.decode.interface import Emitted, Row
 from mk_runtime.sampling.params import Mask, Sampled
 
 
-class DeviceDecoder:
-    """A `Decoder` over any table of device functions. It takes ownership of the device."""
+class ThreadedDecoder:
+    """The `Decoder` of the megakernel. It takes ownership of the device."""
 
-    def __init__(self, device: Device) -> None:
-        limits = device.limits
+    def __init__(self, device: CudaDevice) -> None:
         self._device = device
-        self._thread = DecodeThread(
-            device.address,
-            limits.columns,
-            limits.vocabulary,
-            limits.table_pages,
-            limits.pool_pages,
-            limits.positions,
-        )
+        self._thread = DecodeThread(device.address, *device.limits)
         # Also runs at exit, since the thread must stop before the device's memory goes.
         self._shut_down = weakref.finalize(self, _shut_down, self._thread, device)
 
@@ -34,7 +26,7 @@ class DeviceDecoder:
     def resume(self, rows: Sequence[Row]) -> None:
         self._thread.resume(rows, self._device.current_stream())
 
-    def grant(self, row: int, pages: ByPool[Sequence[int]]) -> None:
+    def grant(self, row: int, pages: PageTables) -> None:
         self._thread.grant(row, pages)
 
     def allow(self, row: int, mask: Mask) -> None:
@@ -53,13 +45,6 @@ class DeviceDecoder:
         self._shut_down()
 
 
-class ThreadedDecoder(DeviceDecoder):
-    """The `Decoder` of the megakernel."""
-
-    def __init__(self, megakernel: KernelBuffers) -> None:
-        super().__init__(CudaDevice(megakernel))
-
-
-def _shut_down(thread: DecodeThread, device: Device) -> None:
+def _shut_down(thread: DecodeThread, device: CudaDevice) -> None:
     thread.close()
     device.close()

@@ -3,65 +3,40 @@
 import functools
 import logging
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from mk_runtime.cache.groups import CacheGroup
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.attention.paged import HEAD_SIZES, FlashAttention, scratch_bytes
 from mk_runtime.forward.attention.plain import PlainAttention
 from mk_runtime.forward.batch import Chunk
 from mk_runtime.forward.ops import plain_ops
 from mk_runtime.jit import find_nvcc
-from mk_runtime.models.spec import ExpertMlp, ModelSpec
-from mk_runtime.models.weights import LayerWeights
+from mk_runtime.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
 
-class Attention(Protocol):
+class AttentionBackend(Protocol):
     def warm_up(self, keys: Tensor, values: Tensor) -> None: ...
 
     def plan(self, chunks: Sequence[Chunk]) -> None:
-        """Prepare, once for all the layers of a pool, to attend for these chunks."""
+        """Prepare, once for all the layers of a cache group, to attend for these chunks."""
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor: ...
 
 
-class Ops(Protocol):
-    """What `plain_ops` and `fused_ops` both provide."""
-
-    def rotate_and_store(
-        self,
-        spec: ModelSpec,
-        qkv: Tensor,
-        qk_norm: Tensor | None,
-        cos_sin: Tensor | None,
-        slots: Tensor,
-        keys: Tensor,
-        values: Tensor,
-    ) -> Tensor: ...
-
-    def swiglu(self, gate_up: Tensor) -> Tensor: ...
-
-    def choose_experts(self, mlp: ExpertMlp, logits: Tensor) -> tuple[Tensor, Tensor]: ...
-
-    def add_experts(
-        self,
-        spec: ModelSpec,
-        residual: Tensor,
-        normed: Tensor,
-        layer: LayerWeights,
-        chosen: Tensor,
-        scores: Tensor,
-    ) -> None: ...
-
-
-def choose_ops(spec: ModelSpec, dtype: torch.dtype, device: torch.device, plain: bool) -> Ops:
+def choose_ops(
+    spec: ModelSpec, dtype: torch.dtype, device: torch.device, plain: bool
+) -> ModuleType:
+    """`plain_ops` or `fused_ops`, which have the same functions."""
     # Tensor descriptors need rows that are a multiple of 16 bytes.
     widths = [spec.hidden_size, *(layer.mlp.width for layer in spec.layers)]
-    uneven = any(width % (16 if spec.fp8 else 8) for width in widths)
+    uneven = any(width % (16 if spec.quantization else 8) for width in widths)
     if plain or not _is_hopper(device) or dtype != torch.bfloat16 or uneven:
         return plain_ops
     from mk_runtime.forward.ops import fused_ops  # A CPU build of torch comes without Triton.
@@ -70,24 +45,27 @@ def choose_ops(spec: ModelSpec, dtype: torch.dtype, device: torch.device, plain:
 
 
 def choose_attention(
-    spec: ModelSpec, dtype: torch.dtype, device: torch.device, plain: bool
-) -> dict[bool, Attention]:
-    """One for each pool that has layers, by their `sliding` flag."""
-    pools = sorted({layer.sliding for layer in spec.layers})
-    if not plain and _flashinfer_fits(spec, dtype, device):
-        return {sliding: FlashAttention(spec, sliding, dtype, device) for sliding in pools}
-    return {sliding: PlainAttention(spec, sliding, device) for sliding in pools}
+    groups: Sequence[CacheGroup], device: torch.device, plain: bool
+) -> dict[int, AttentionBackend]:
+    """One for each group that has layers."""
+    return {
+        index: FlashAttention(group, index, device)
+        if not plain and _flashinfer_fits(group, device)
+        else PlainAttention(group, index, device)
+        for index, group in enumerate(groups)
+        if group.layers
+    }
 
 
-def attention_scratch_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> int:
-    if _flashinfer_fits(spec, dtype, device):
-        return sum(scratch_bytes(spec, pool) for pool in {layer.sliding for layer in spec.layers})
-    return PlainAttention.scratch_bytes(spec)
+def attention_scratch_bytes(groups: Sequence[CacheGroup], device: torch.device) -> int:
+    if _flashinfer_fits(groups[0], device):
+        return sum(scratch_bytes(group) for group in groups if group.layers)
+    return PlainAttention.scratch_bytes(groups[0].attention)
 
 
-def _flashinfer_fits(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> bool:
-    fits = _is_hopper(device) and dtype.itemsize == 2 and spec.head_size in HEAD_SIZES
-    return fits and _can_compile_flashinfer()
+def _flashinfer_fits(group: CacheGroup, device: torch.device) -> bool:
+    fits = group.dtype.itemsize == 2 and group.attention.head_size in HEAD_SIZES
+    return fits and _is_hopper(device) and _can_compile_flashinfer()
 
 
 @functools.cache

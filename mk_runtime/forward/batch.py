@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mk_runtime.cache.pools import PAGE_TOKENS, PageTables
+from mk_runtime.cache.pools import PageTables
+from mk_runtime.sizes import PAGE_TOKENS, pages_for
 
 FEW_TOKENS = 2 * PAGE_TOKENS
 """A batch up to this size takes longer to launch than to run, so it skips optional kernels."""
@@ -38,10 +39,6 @@ def first_visible(position: int, window: int | None) -> int:
     return 0 if window is None else max(position - window + 1, 0)
 
 
-def pages_before(position: int) -> int:
-    return -(-position // PAGE_TOKENS)
-
-
 def token_ids(chunks: Sequence[Chunk], device: torch.device) -> Tensor:
     return _to_device([np.asarray(chunk.tokens) for chunk in chunks], device)
 
@@ -60,12 +57,12 @@ def outputs(chunks: Sequence[Chunk], device: torch.device) -> tuple[list[Chunk],
     return tails, _to_device(rows, device)
 
 
-def kv_slots(chunks: Sequence[Chunk], sliding: bool, device: torch.device) -> Tensor:
+def kv_slots(chunks: Sequence[Chunk], group: int, device: torch.device) -> Tensor:
     """Where each new token's KV goes, as `page * PAGE_TOKENS + offset`."""
 
     def slots(chunk: Chunk) -> np.ndarray:
         first_page, offset = divmod(chunk.start, PAGE_TOKENS)
-        pages = np.asarray(chunk.pages[sliding][first_page : pages_before(chunk.end)])
+        pages = np.asarray(chunk.pages[group][first_page : pages_for(chunk.end)])
         page, within = np.divmod(offset + np.arange(len(chunk.tokens)), PAGE_TOKENS)
         return pages[page] * PAGE_TOKENS + within
 

@@ -4,8 +4,9 @@ import math
 
 import torch
 
+from mk_runtime.cache.groups import cache_groups
 from mk_runtime.forward.backends import attention_scratch_bytes
-from mk_runtime.models.spec import DenseMlp, ExpertMlp, ModelSpec
+from mk_runtime.models.spec import ExpertMlp, LayerSpec, ModelSpec
 from mk_runtime.sampling.logprobs import LOGIT_ROWS
 from mk_runtime.sampling.sampler import ROWS_AT_ONCE
 
@@ -17,32 +18,29 @@ _CUDA_LIBRARY_BYTES = 128 << 20
 def activation_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device, tokens: int) -> int:
     """Enough to run, score and sample a batch of `tokens` tokens, whatever their context."""
     return (
-        tokens * _bytes_a_token(spec, dtype)
-        + attention_scratch_bytes(spec, dtype, device)
+        tokens * max(_bytes_a_token(spec, layer, dtype.itemsize) for layer in spec.layers)
+        + attention_scratch_bytes(cache_groups(spec, dtype), device)
         + _logit_bytes(spec)
         + _widened_bytes(spec, dtype)
         + (_CUDA_LIBRARY_BYTES if device.type == "cuda" else 0)
     )
 
 
-def _bytes_a_token(spec: ModelSpec, dtype: torch.dtype) -> int:
-    """The residual and its norms live throughout. Attention and the MLP take turns."""
-    throughout = 4 * (4 * spec.hidden_size + 3 * spec.head_size)
-    qkv = (spec.query_heads + 2 * spec.kv_heads) * spec.head_size
-    attention = qkv * (dtype.itemsize + 3 * 4)  # The plain RoPE works in float32.
-
-    def mlp_bytes(mlp: DenseMlp | ExpertMlp) -> int:
-        if isinstance(mlp, DenseMlp):
-            return 4 * mlp.width * dtype.itemsize
-        one_choice = (spec.hidden_size + 4 * mlp.width) * dtype.itemsize + 32
-        return mlp.top_k * one_choice + 8 * mlp.experts + 4 * spec.hidden_size
-
-    return throughout + max(attention, *(mlp_bytes(layer.mlp) for layer in spec.layers))
+def _bytes_a_token(spec: ModelSpec, layer: LayerSpec, itemsize: int) -> int:
+    """The residual and its norms live throughout. The mixer and the MLP use the rest in turn."""
+    mixer, mlp = layer.mixer, layer.mlp
+    throughout = 4 * (4 * spec.hidden_size + 3 * mixer.head_size)
+    attention = (mixer.query_values + mixer.kv_values) * (itemsize + 3 * 4)  # RoPE is in float32.
+    inner = 4 * mlp.width * itemsize
+    if isinstance(mlp, ExpertMlp):
+        one_choice = spec.hidden_size * itemsize + inner + 32
+        inner = mlp.top_k * one_choice + 8 * mlp.experts + 4 * spec.hidden_size
+    return throughout + max(attention, inner)
 
 
 def _widened_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
-    """Outside the experts' kernel, an FP8 matrix is converted for each product."""
-    shapes = (spec.matrices(layer)[name] for layer in spec.layers for name in layer.fp8)
+    """Outside the experts' kernel, a quantised matrix is converted for each product."""
+    shapes = (spec.matrices(layer)[name] for layer in spec.layers for name in layer.formats)
     return max((math.prod(shape[-2:]) for shape in shapes), default=0) * dtype.itemsize
 
 

@@ -7,16 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool, KvPools
+from mk_runtime.cache.pools import KvPools
 from mk_runtime.forward import batch
 from mk_runtime.forward.backends import choose_attention, choose_ops
 from mk_runtime.forward.batch import Chunk
 from mk_runtime.forward.memory import activation_bytes
-from mk_runtime.forward.ops.plain_ops import add_linear, linear
+from mk_runtime.forward.ops.plain_ops import rotation_of
 from mk_runtime.forward.routing import Routing, route
 from mk_runtime.models.spec import ExpertMlp, ModelSpec
 from mk_runtime.models.weights import Matrix, Weights
 from mk_runtime.sampling.logprobs import LOGIT_ROWS
+from mk_runtime.sizes import PAGE_TOKENS, pages_for
 
 __all__ = ["Chunk", "Forward", "Routing", "activation_bytes"]
 
@@ -32,32 +33,42 @@ class Forward:
         self.device = weights.embedding.device
         self._weights = weights
         self._kv = [pools.layer(index) for index in range(len(spec.layers))]
-        self._frequencies = torch.tensor(
-            spec.rope.inverse_frequencies, dtype=torch.float32, device=self.device
-        )
-        dtype = weights.embedding.dtype
-        self._ops = choose_ops(spec, dtype, self.device, plain)
-        self._attention = choose_attention(spec, dtype, self.device, plain)
+        self._groups = [pools.place(index)[0] for index in range(len(spec.layers))]
+        self._frequencies = {
+            rope: torch.tensor(rope.inverse_frequencies, dtype=torch.float32, device=self.device)
+            for rope in {layer.mixer.rope for layer in spec.layers}
+            if rope
+        }
+        self._ops = choose_ops(spec, weights.embedding.dtype, self.device, plain)
+        self._attention = choose_attention(pools.groups, self.device, plain)
 
     @torch.no_grad()
     def hidden(self, chunks: Sequence[Chunk], routing: Routing | None = None) -> Tensor:
         """Write the chunks' KV, and return the head's input for their `output_rows` in order."""
         for attention in self._attention.values():
             attention.plan(chunks)
-        slots = {pool: batch.kv_slots(chunks, pool, self.device) for pool in self._attention}
-        angles = batch.positions(chunks, self.device)[:, None].float() * self._frequencies
-        cos_sin = torch.stack((angles.cos(), angles.sin()), 1) * self.spec.rope.gain
+        slots = {group: batch.kv_slots(chunks, group, self.device) for group in self._attention}
+        positions = batch.positions(chunks, self.device)[:, None].float()
+        rotations = {
+            r: rotation_of(positions * each, r.gain) for r, each in self._frequencies.items()
+        }
 
         residual = F.embedding(batch.token_ids(chunks, self.device), self._weights.embedding)
         drops_rows = sum(chunk.output_rows for chunk in chunks) < len(residual)
         for index, layer in enumerate(self._weights.layers):
+            mixer, group, kv = self.spec.layers[index].mixer, self._groups[index], self._kv[index]
             normed = self._norm(residual, layer.norm)
-            queries = self._store_kv(index, normed, cos_sin, slots)
+            rotation = rotations[mixer.rope] if mixer.rope else None
+            queries = self._ops.rotate_and_store(
+                mixer, layer.qkv.linear(normed), layer.qk_norm, rotation, slots[group], *kv
+            )
             if drops_rows and layer is self._weights.layers[-1]:
                 tails, rows = batch.outputs(chunks, self.device)
-                self._attention[self.spec.layers[index].sliding].plan(tails)
+                self._attention[group].plan(tails)
                 residual, normed, queries = residual[rows], normed[rows], queries[rows]
-            self._add_attention(index, residual, queries)
+            layer.attention_out.add_linear(
+                residual, self._attention[group](queries, *kv).flatten(1)
+            )
             del queries  # The MLP gets their memory.
             if layer.mlp_norm is not None:
                 normed = self._norm(residual, layer.mlp_norm)
@@ -77,12 +88,11 @@ class Forward:
     def warm_up(self, most_tokens: int = PAGE_TOKENS) -> None:
         """Compile or load the kernels for batches up to this size. Leaves the pools unchanged."""
         on_gpu = self.device.type == "cuda"
-        for pool, attention in self._attention.items():
-            index = [layer.sliding for layer in self.spec.layers].index(pool)
-            attention.warm_up(*self._kv[index])
+        for group, attention in self._attention.items():
+            attention.warm_up(*self._kv[self._groups.index(group)])
         for tokens in (batch.FEW_TOKENS, batch.FEW_TOKENS + 1) if on_gpu else (1,):
-            pages = [0] * batch.pages_before(tokens)
-            self.all_logits([Chunk([0] * tokens, 0, ByPool(pages, pages), only_last=True)])
+            pages = [[0] * pages_for(tokens)] * (max(self._groups) + 1)
+            self.all_logits([Chunk([0] * tokens, 0, pages, only_last=True)])
         for keys, values in self._kv:
             keys[:1].zero_()
             values[:1].zero_()
@@ -99,32 +109,14 @@ class Forward:
         while tokens > 0:
             rows = self._weights.embedding.new_zeros(tokens, self.spec.hidden_size)
             for matrix in widening:
-                linear(rows, matrix)
+                matrix.linear(rows)
             for matrix in added:
-                add_linear(rows, rows.new_zeros(tokens, matrix.shape[1]), matrix)
+                matrix.add_linear(rows, rows.new_zeros(tokens, matrix.shape[1]))
             for matrix in routers:
                 _float32_linear(rows, matrix.values)
             if tokens <= LOGIT_ROWS:
                 self.logits(rows)
             tokens = int(tokens * _NEXT_SIZE)
-
-    def _store_kv(
-        self, index: int, normed: Tensor, cos_sin: Tensor, slots: dict[bool, Tensor]
-    ) -> Tensor:
-        """Returns the queries."""
-        spec, layer = self.spec.layers[index], self._weights.layers[index]
-        return self._ops.rotate_and_store(
-            self.spec,
-            linear(normed, layer.qkv),
-            layer.qk_norm,
-            cos_sin if spec.rotary else None,
-            slots[spec.sliding],
-            *self._kv[index],
-        )
-
-    def _add_attention(self, index: int, residual: Tensor, queries: Tensor) -> None:
-        attended = self._attention[self.spec.layers[index].sliding](queries, *self._kv[index])
-        add_linear(residual, attended.flatten(1), self._weights.layers[index].attention_out)
 
     def _add_mlp(
         self, index: int, residual: Tensor, normed: Tensor, routing: Routing | None
@@ -134,9 +126,9 @@ class Forward:
             assert layer.router is not None
             logits = _float32_linear(normed, layer.router)
             chosen, scores = route(self._ops, mlp, logits, index, routing)
-            self._ops.add_experts(self.spec, residual, normed, layer, chosen, scores)
+            self._ops.add_experts(residual, normed, layer, chosen, scores)
         else:
-            add_linear(residual, self._ops.swiglu(linear(normed, layer.gate_up)), layer.down)
+            layer.down.add_linear(residual, self._ops.swiglu(layer.gate_up.linear(normed)))
 
     def _norm(self, rows: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(rows, weight.shape, weight, self.spec.norm_eps)

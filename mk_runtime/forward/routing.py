@@ -1,10 +1,10 @@
 """Which experts each token goes to, and with what weight."""
 
 from dataclasses import dataclass, field
+from types import ModuleType
 
 from torch import Tensor
 
-from mk_runtime.forward.backends import Ops
 from mk_runtime.forward.ops.plain_ops import expert_scores
 from mk_runtime.models.spec import ExpertMlp
 
@@ -24,7 +24,7 @@ class Routing:
 
 
 def route(
-    ops: Ops, mlp: ExpertMlp, logits: Tensor, layer: int, routing: Routing | None
+    ops: ModuleType, mlp: ExpertMlp, logits: Tensor, layer: int, routing: Routing | None
 ) -> tuple[Tensor, Tensor]:
     """The chosen experts and their weights, each `[token, top_k]`."""
     if routing is not None and layer in routing.forced:

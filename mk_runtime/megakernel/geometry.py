@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from mk_runtime.models.spec import ExpertMlp, ModelSpec
+from mk_runtime.models.spec import Attention, ExpertMlp, ModelSpec, Rope
+from mk_runtime.sizes import MAX_COLUMNS, ceil_div
 
-MAX_COLUMNS = 32
 TILE_ROWS = 8
 MAX_TILES = 6
 """The most tiles whose sums a consumer keeps in registers."""
@@ -17,10 +17,6 @@ MAX_CHUNK = 1024
 SLICE_VALUES = 32
 MAX_SPLITS = 36
 """The most attention partials of one column that a warp merges in one round trip."""
-
-
-def ceil_div(amount: int, unit: int) -> int:
-    return -(-amount // unit)
 
 
 class RowFormat(NamedTuple):
@@ -46,6 +42,16 @@ class Geometry:
     shared_bytes: int = 227 * 1024
     positions: int = 1
     """The most that one sequence has in a step: its own token, and a draft."""
+
+    @property
+    def attention(self) -> Attention:
+        """The kernel is built for one shape of heads. Only the window and RoPE vary by layer."""
+        return self.spec.layers[0].mixer
+
+    @cached_property
+    def rope(self) -> Rope:
+        ropes = (layer.mixer.rope for layer in self.spec.layers)
+        return next(filter(None, ropes), Rope((0.0,) * self.attention.head_size, "halves"))
 
     @cached_property
     def experts(self) -> ExpertMlp | None:
@@ -80,20 +86,16 @@ class Geometry:
 
     @property
     def splits(self) -> int:
-        return min(MAX_SPLITS, max(1, self.sms // self.spec.kv_heads))
+        return min(MAX_SPLITS, max(1, self.sms // self.attention.kv_heads))
 
     @property
     def partials_per_position(self) -> int:
         return self.splits + MAX_COLUMNS
 
-    @property
-    def query_rows(self) -> int:
-        return self.spec.query_heads * self.spec.head_size
-
     @cached_property
     def row_formats(self) -> list[RowFormat]:
         in_layers = (
-            RowFormat(shape[-1], 1 if name in layer.fp8 else 2)
+            RowFormat(shape[-1], layer.format(name).value_bytes or 2)
             for layer in self.spec.layers
             for name, shape in self.spec.matrices(layer).items()
         )
@@ -101,11 +103,11 @@ class Geometry:
 
     @property
     def qkv_rows(self) -> int:
-        return self.query_rows + 2 * self.spec.kv_heads * self.spec.head_size
+        return self.attention.query_values + self.attention.kv_values
 
     def qkv_tiles(self, kv_head: int) -> range:
         """The projection's output goes by KV head: its queries, its key, its value."""
-        each = self.qkv_rows // self.spec.kv_heads // TILE_ROWS
+        each = self.qkv_rows // self.attention.kv_heads // TILE_ROWS
         return range(kv_head * each, (kv_head + 1) * each)
 
     def prefetches(self, columns: int) -> bool:
@@ -114,4 +116,4 @@ class Geometry:
 
     @property
     def slices_per_kv_head(self) -> int:
-        return self.query_rows // self.spec.kv_heads // SLICE_VALUES
+        return self.attention.query_values // self.attention.kv_heads // SLICE_VALUES

@@ -8,13 +8,13 @@ from torch import Tensor
 from mk_runtime.cache.pools import KvPools
 from mk_runtime.errors import DeviceFault
 from mk_runtime.megakernel.build import build_kernels
-from mk_runtime.megakernel.geometry import MAX_COLUMNS
 from mk_runtime.megakernel.launcher import Launcher, Operands, fault_records
 from mk_runtime.megakernel.schedule import BATCH_SIZES, build_schedule
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.support import device_geometry
 from mk_runtime.models.spec import ModelSpec
 from mk_runtime.models.weights import Weights
+from mk_runtime.sizes import MAX_COLUMNS
 
 
 class Megakernel:

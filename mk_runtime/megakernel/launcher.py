@@ -11,11 +11,12 @@ from mk_runtime.cache.pools import KvPools
 from mk_runtime.errors import DeviceFault, StartupError
 from mk_runtime.jit import Library
 from mk_runtime.megakernel import layout
-from mk_runtime.megakernel.geometry import Geometry, ceil_div
+from mk_runtime.megakernel.geometry import Geometry
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tables import WeightTables, pointer, task_table
 from mk_runtime.megakernel.tasks import Schedule
 from mk_runtime.models.weights import Matrix, Weights
+from mk_runtime.sizes import ceil_div
 
 _CYCLES_A_SECOND = 2_000_000_000
 _Launch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_int] * 2, ctypes.c_void_p)
@@ -68,8 +69,7 @@ class Launcher:
         self._tasks = task_table(schedule).to(device)
         self._weights = WeightTables(operands.geometry, operands.weights)
         self._layers = self._weights.layers(operands.pools).to(device)
-        spec = operands.pools.spec
-        frequencies = spec.rope.inverse_frequencies
+        spec, frequencies = operands.pools.spec, operands.geometry.rope.inverse_frequencies
         self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
         self._counter_words = len(schedule.counters) * layout.COUNTER_STRIDE
         router_sums = len(spec.layers) * schedule.columns * operands.geometry.expert_count
@@ -121,8 +121,6 @@ class Launcher:
             "layers": self._layers,
             "embedding": weights.embedding,
             "rope_frequencies": self._frequencies,
-            "full_pool": pools.full,
-            "sliding_pool": pools.sliding,
             "allowed_experts": operands.allowed_experts,
             "timeline": self.stamps,
             "faults": operands.faults,
@@ -134,8 +132,7 @@ class Launcher:
             head=self._weights.matrix(Matrix(weights.head)),
             bank_words=self._banks.shape[1],
             router_sums_at=self._counter_words,
-            full_pool_rows=pools.full.shape[:-1].numel(),
-            sliding_pool_rows=pools.sliding.shape[:-1].numel(),
+            pools=tuple((pointer(pool), pool.shape[:-1].numel()) for pool in pools),
             table_length=state.page_tables.shape[-1],
             timeout_ticks=int(operands.timeout * _CYCLES_A_SECOND / layout.TICK_CYCLES),
         )

@@ -2,20 +2,20 @@
 
 import ctypes
 import math
+import re
 from enum import IntEnum
 from typing import Any, cast, get_type_hints
 
-from mk_runtime.cache.pools import PAGE_TOKENS
 from mk_runtime.megakernel.geometry import (
     LINE_BYTES,
     MAX_CHUNK,
-    MAX_COLUMNS,
     MAX_TILES,
     SLICE_VALUES,
     TILE_ROWS,
     Geometry,
 )
 from mk_runtime.megakernel.tasks import NO_COUNTER, Op, Task, Wait
+from mk_runtime.sizes import MAX_CACHE_GROUPS, MAX_COLUMNS, PAGE_TOKENS
 
 COUNTER_STRIDE = 32
 """In words. Each counter has a cache line to itself."""
@@ -42,22 +42,22 @@ class Event(IntEnum):
 _STRUCTS = {
     "Fault": "int raised; int task; int counter; int seen; int wanted",
     "Matrix": "const float* scales; int first_line; int depth; int chunk; int map",
+    "Pool": "bf16* base; int rows",
     "Layer": """
         const bf16* norm; const bf16* qk_norm; const bf16* mlp_norm; const bf16* router;
         Matrix qkv; Matrix attention_out; Matrix gate_up; Matrix down;
-        int rotary; int sliding; int key_row; int value_row""",
-    "Step": """
+        int rotary; int window; int group; int key_row; int value_row""",
+    "Step": f"""
         const Task* tasks; int tasks_per_sm; int rows; int columns;
         int bank_words; int router_sums_at; unsigned* bank; unsigned* next_bank;
         const Layer* layers; const bf16* embedding; const bf16* weights_base; Matrix head;
-        const float* rope_frequencies;
-        bf16* full_pool; bf16* sliding_pool; int full_pool_rows; int sliding_pool_rows;
+        const float* rope_frequencies; Pool pools[{MAX_CACHE_GROUPS}];
         const int* tokens; const int* positions; const int* page_tables;
         int table_length; float* logits;
-        bf16* normed; float* squares; bf16* qkv; float* partials; float* log_masses;
+        bf16* normed; float* squares; bf16* qkv; float* partials; float* lse;
         bf16* attended; bf16* activations;
         const bool* allowed_experts; int* chosen_experts; int64_t* expert_usage;
-        int64_t* timeline; Fault* faults; int patience_ticks""",
+        int64_t* timeline; Fault* faults; int timeout_ticks""",
 }
 
 
@@ -65,15 +65,15 @@ _TYPES: dict[str, Any] = {"int": ctypes.c_int32, "int64_t": ctypes.c_int64}
 
 
 def _structure(struct: str) -> type[ctypes.Structure]:
-    members = (text.strip().rpartition(" ") for text in _STRUCTS[struct].split(";"))
-    fields = [
-        (name, ctypes.c_void_p if kind.endswith("*") else _TYPES[kind]) for kind, _, name in members
-    ]
+    fields = []
+    for kind, name, length in re.findall(r"(\S+) (\w+)(?:\[(\d+)\])?(?:;|$)", _STRUCTS[struct]):
+        element = ctypes.c_void_p if kind.endswith("*") else _TYPES[kind]
+        fields.append((name, element * int(length) if length else element))
     _TYPES[struct] = type(struct, (ctypes.Structure,), {"_fields_": fields})
     return cast(type[ctypes.Structure], _TYPES[struct])
 
 
-Fault, Matrix, Layer, Step = map(_structure, _STRUCTS)
+Fault, Matrix, Pool, Layer, Step = map(_structure, _STRUCTS)
 
 
 def task_words(task: Task) -> list[int]:
@@ -95,7 +95,7 @@ def header(geometry: Geometry, columns: int, timeline: bool) -> str:
     for descriptor in (Wait, Task):
         members = (f"{kind.__name__} {name};" for name, kind in get_type_hints(descriptor).items())
         lines.append(f"struct {descriptor.__name__} {{ {' '.join(members)} }};")
-    for struct in (Fault, Matrix, Layer, Step):
+    for struct in (Fault, Matrix, Pool, Layer, Step):
         name = struct.__name__
         lines.append(f"struct {name} {{ {_STRUCTS[name]}; }};")
         lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});")
@@ -103,26 +103,26 @@ def header(geometry: Geometry, columns: int, timeline: bool) -> str:
 
 
 def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, int | float]:
-    spec, experts = geometry.spec, geometry.experts
+    spec, mixer, experts = geometry.spec, geometry.attention, geometry.experts
     return {
         "Hidden": spec.hidden_size,
         "Vocab": spec.vocab_size,
-        "QueryHeads": spec.query_heads,
-        "KvHeads": spec.kv_heads,
-        "HeadSize": spec.head_size,
-        "Window": spec.window or 0,
+        "QueryHeads": mixer.query_heads,
+        "KvHeads": mixer.kv_heads,
+        "HeadSize": mixer.head_size,
+        "CacheGroups": MAX_CACHE_GROUPS,
         "Experts": geometry.expert_count,
         "TopK": geometry.top_k,
         "Softmax": experts is not None and experts.scoring == "softmax",
         "Renormalise": experts is not None and experts.renormalise,
         "ParallelBlocks": spec.block == "parallel",
-        "QkNorm": spec.qk_norm,
-        "AdjacentPairs": spec.rope.pairing == "adjacent",
-        "RopeGain": float(spec.rope.gain),
-        "HasFp8": any(layer.fp8 for layer in spec.layers),
+        "QkNorm": mixer.qk_norm_eps is not None,
+        "AdjacentPairs": geometry.rope.pairing == "adjacent",
+        "RopeGain": float(geometry.rope.gain),
+        "HasFp8": any(layer.formats for layer in spec.layers),
         "NormEps": float(spec.norm_eps),
         "LogitScale": float(spec.logit_scale),
-        "ScoreScale": math.log2(math.e) / math.sqrt(spec.head_size),
+        "ScoreScale": math.log2(math.e) / math.sqrt(mixer.head_size),
         "Columns": columns,
         "Prefetches": geometry.prefetches(columns),
         "MaxPositions": min(geometry.positions, columns),

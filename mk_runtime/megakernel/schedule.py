@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from mk_runtime.megakernel.geometry import TILE_ROWS, Geometry, ceil_div
+from mk_runtime.megakernel.geometry import TILE_ROWS, Geometry
 from mk_runtime.megakernel.tasks import Op, Schedule, Task, Wait
 from mk_runtime.models.spec import ExpertMlp
+from mk_runtime.sizes import ceil_div
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 
@@ -97,7 +98,9 @@ class _Builder:
         return self.full(published)
 
     def attention_by_head(self, layer: int, residual: Wait) -> list[Wait]:
-        projected = [self.qkv(layer, head, residual) for head in range(self.geometry.spec.kv_heads)]
+        projected = [
+            self.qkv(layer, head, residual) for head in range(self.geometry.attention.kv_heads)
+        ]
         return [self.attention(layer, head, wait) for head, wait in enumerate(projected)]
 
     def qkv(self, layer: int, kv_head: int, residual: Wait) -> Wait:
@@ -130,4 +133,4 @@ class _Builder:
 
     def _owners_for(self, kv_head: int) -> range:
         owners = self.geometry.owners
-        return range(kv_head % owners, owners, self.geometry.spec.kv_heads)
+        return range(kv_head % owners, owners, self.geometry.attention.kv_heads)

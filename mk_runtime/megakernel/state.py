@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mk_runtime.cache.pools import PAGE_TOKENS
-from mk_runtime.megakernel.geometry import MAX_COLUMNS, Geometry, ceil_div
+from mk_runtime.megakernel.geometry import Geometry
+from mk_runtime.sizes import MAX_CACHE_GROUPS, MAX_COLUMNS, pages_for
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class StepState:
     positions: Tensor
     """Where each column's token stands, or -1 for a column that is not in use."""
     page_tables: Tensor
-    """`[full or sliding, column, page]`"""
+    """`[cache group, column, page]`"""
     logits: Tensor
     chosen_experts: Tensor
     """`[layer, column, k]` of the last step."""
@@ -38,25 +38,25 @@ class StepState:
     def allocate(
         geometry: Geometry, max_context: int, dtype: torch.dtype, device: torch.device
     ) -> "StepState":
-        spec, columns = geometry.spec, MAX_COLUMNS
+        spec, mixer, columns = geometry.spec, geometry.attention, MAX_COLUMNS
 
         def zeros(kind: torch.dtype, *shape: int) -> Tensor:
             return torch.zeros(shape, dtype=kind, device=device)
 
-        partials = (geometry.positions * geometry.partials_per_position, spec.query_heads)
+        partials = (geometry.positions * geometry.partials_per_position, mixer.query_heads)
         mlp_rows = max(getattr(layer.mlp, "experts", 1) * layer.mlp.width for layer in spec.layers)
         return StepState(
             tokens=zeros(torch.int32, columns),
             positions=zeros(torch.int32, columns) - 1,
-            page_tables=zeros(torch.int32, 2, columns, ceil_div(max_context, PAGE_TOKENS)),
+            page_tables=zeros(torch.int32, MAX_CACHE_GROUPS, columns, pages_for(max_context)),
             logits=zeros(torch.float32, columns, spec.vocab_size),
             chosen_experts=zeros(torch.int32, len(spec.layers), columns, geometry.top_k),
             expert_usage=zeros(torch.int64, columns + 1, 2),
             normed=zeros(dtype, columns, spec.hidden_size),
             squares=zeros(torch.float32, columns, geometry.squares_stride),
             qkv=zeros(dtype, columns, geometry.qkv_rows),
-            partials=zeros(torch.float32, *partials, spec.head_size),
+            partials=zeros(torch.float32, *partials, mixer.head_size),
             lse=zeros(torch.float32, *partials),
-            attended=zeros(dtype, columns, geometry.query_rows),
+            attended=zeros(dtype, columns, geometry.attention.query_values),
             activations=zeros(dtype, mlp_rows * columns),
         )

@@ -25,13 +25,13 @@ def why_unsupported(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -
 
 
 def why_shape_unsupported(geometry: Geometry) -> str | None:
-    spec = geometry.spec
+    spec, mixer = geometry.spec, geometry.attention
     mlps = {layer.mlp for layer in spec.layers}
     routers = [mlp for mlp in mlps if isinstance(mlp, ExpertMlp)]
     heights = [spec.vocab_size, *(mlp.experts for mlp in routers)]
     missing = {
-        f"heads of size {spec.head_size}": spec.head_size not in (64, 128),
-        "more than 8 query heads a KV head": spec.query_heads > 8 * spec.kv_heads,
+        f"heads of size {mixer.head_size}": mixer.head_size not in (64, 128),
+        "more than 8 query heads a KV head": mixer.query_heads > 8 * mixer.kv_heads,
         "softmax routing that is not renormalised": any(
             mlp.scoring == "softmax" and not mlp.renormalise for mlp in routers
         ),

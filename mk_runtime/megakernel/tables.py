@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mk_runtime.cache.pools import KvPools, pool_layer
+from mk_runtime.cache.pools import KvPools
 from mk_runtime.errors import StartupError
 from mk_runtime.megakernel import layout
 from mk_runtime.megakernel.geometry import LINE_BYTES, Geometry, RowFormat
@@ -56,8 +56,8 @@ class WeightTables:
         """One entry a layer, and a last one that holds the head's norm."""
         spec, table = pools.spec, bytearray()
         for index, (layer, own) in enumerate(zip(spec.layers, self._weights.layers, strict=True)):
-            plane_rows = pools.tensors[layer.sliding].shape[2:-1].numel()
-            key_row = 2 * pool_layer(spec, index) * plane_rows
+            group, place = pools.place(index)
+            plane_rows = pools.tensors[group].shape[2:-1].numel()
             entry = layout.Layer(
                 norm=pointer(own.norm),
                 qk_norm=pointer(own.qk_norm),
@@ -67,10 +67,11 @@ class WeightTables:
                 attention_out=self.matrix(own.attention_out),
                 gate_up=self.matrix(own.gate_up),
                 down=self.matrix(own.down),
-                rotary=layer.rotary,
-                sliding=layer.sliding,
-                key_row=key_row,
-                value_row=key_row + plane_rows,
+                rotary=layer.mixer.rope is not None,
+                window=layer.mixer.window or 0,
+                group=group,
+                key_row=2 * place * plane_rows,
+                value_row=(2 * place + 1) * plane_rows,
             )
             table += bytes(entry)
         table += bytes(layout.Layer(norm=pointer(self._weights.final_norm)))

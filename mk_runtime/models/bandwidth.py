@@ -18,16 +18,14 @@ def uniform_distinct_experts(spec: ModelSpec, batch: int) -> float:
 
 
 def step_bytes(spec: ModelSpec, contexts: Sequence[int], distinct_experts: float) -> float:
-    row_bytes, token_bytes = (
-        _VALUE_BYTES * n for n in (spec.hidden_size, 2 * spec.kv_heads * spec.head_size)
-    )
+    row_bytes = _VALUE_BYTES * spec.hidden_size
     total: float = spec.vocab_size * row_bytes
     for layer in spec.layers:
         for name, shape in spec.matrices(layer).items():
             read = distinct_experts if len(shape) == 3 else 1
-            total += read * layer.matrix_bytes(name, shape[-2:], _VALUE_BYTES)
+            total += read * layer.format(name).nbytes(shape[-2:], _VALUE_BYTES)
         if isinstance(layer.mlp, ExpertMlp):
             total += layer.mlp.experts * row_bytes
-        window = spec.window if layer.sliding else None
-        total += sum(min(context, window or context) for context in contexts) * token_bytes
+        visible = sum(min(context, layer.mixer.window or context) for context in contexts)
+        total += visible * layer.mixer.kv_values * _VALUE_BYTES
     return total

@@ -11,9 +11,10 @@ from tqdm import tqdm
 from mk_runtime.errors import StartupError
 from mk_runtime.models.loader.memory import allocate_weights
 from mk_runtime.models.loader.shards import StoredTensor, stored_tensors
-from mk_runtime.models.loader.tensor_names import HEAD, SCALE, named_places
+from mk_runtime.models.loader.tensor_names import HEAD, named_places
+from mk_runtime.models.quantization.fp8_rows import FP8
 from mk_runtime.models.spec import ModelSpec
-from mk_runtime.models.weights import FP8, LEAST_SCALE, Matrix, Weights
+from mk_runtime.models.weights import Matrix, Weights
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _FP8 = {"F8_E4M3": FP8}
@@ -33,14 +34,12 @@ def load_weights(
     }
     weights = allocate_weights(spec, dtype, device)
     places = named_places(spec, weights, stored)
-    # The scales that quantising will fill, by their matrix's name.
-    unscaled = {}
-    if spec.fp8 and not spec.fp8.stored:
-        fp8_names = [name for name, place in places.items() if place.dtype == FP8]
-        unscaled = {name: places.pop(name + SCALE) for name in fp8_names}
+    if is_quantised := spec.quantization == "stored":  # Values and scales load as they are.
+        parts = ((name, part) for name, place in places.items() for part in place.tensors.items())
+        places = {name + suffix: Matrix(tensor) for name, (suffix, tensor) in parts}
     for tensor in stored.values():
         _check_layout(tensor, places, weights)
-        is_fp8 = places.get(tensor.name, weights.head).dtype == FP8 and tensor.name not in unscaled
+        is_fp8 = is_quantised and tensor.name in places and places[tensor.name].values.dtype == FP8
         if tensor.dtype not in (allowed := _FP8 if is_fp8 else _FLOATS):
             raise tensor.error(f"is {tensor.dtype}, but it must be {' or '.join(allowed)}")
     if missing := [name for name in places if name not in stored]:
@@ -52,20 +51,20 @@ def load_weights(
     for bias in (tensor for tensor in spare if tensor.name != HEAD):
         if any(piece.any() for _, piece in _read(bias, buffer)):
             raise bias.error("is not all zero, and biases are not supported")
-    total = sum(place.nbytes for place in places.values())
+    total = sum(place.values.nbytes for place in places.values())
     with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True) as progress:
         for tensor in (tensor for tensor in stored.values() if tensor.name in places):
-            _fill(Matrix(places[tensor.name], unscaled.get(tensor.name)), tensor, buffer)
-            progress.update(places[tensor.name].nbytes)
+            _fill(places[tensor.name].rows(), tensor, buffer)
+            progress.update(places[tensor.name].values.nbytes)
     for layer in weights.layers:
         for matrix in layer.matrices:
-            _zero_vanishing_rows(matrix)
+            matrix.finish_loading()
     if HEAD in stored and HEAD not in places:
         _check_tied(stored[HEAD], weights.embedding, buffer)
     return weights
 
 
-def _check_layout(tensor: StoredTensor, places: dict[str, Tensor], weights: Weights) -> None:
+def _check_layout(tensor: StoredTensor, places: dict[str, Matrix], weights: Weights) -> None:
     biased = tensor.name.removesuffix(".bias") + ".weight"
     if tensor.name in places or tensor.name == HEAD:
         shape = places.get(tensor.name, weights.head).shape
@@ -77,13 +76,11 @@ def _check_layout(tensor: StoredTensor, places: dict[str, Tensor], weights: Weig
         raise tensor.error(f"has the shape {[*tensor.shape]}, but config.json implies {[*shape]}")
 
 
-def _fill(place: Matrix, tensor: StoredTensor, buffer: Tensor) -> None:
-    scales = None if place.scales is None else place.scales.view(-1, 1)
-    rows = Matrix(place.values.view(-1, place.shape[-1]), scales)
+def _fill(rows: Matrix, tensor: StoredTensor, buffer: Tensor) -> None:
     for span, piece in _read(tensor, buffer):
         filled = rows[span]
         filled.store(piece)
-        if not _is_finite(filled.values if filled.scales is None else filled.scales):
+        if not all(map(_is_finite, filled.tensors.values())):
             dtype = str(filled.values.dtype).removeprefix("torch.")
             raise tensor.error(f"holds a value that is not finite in {dtype}")
 
@@ -94,12 +91,6 @@ def _is_finite(values: Tensor) -> bool:
     return all(map(math.isfinite, values.aminmax()))
 
 
-def _zero_vanishing_rows(matrix: Matrix) -> None:
-    if matrix.scales is not None and (vanishing := matrix.scales.abs() < LEAST_SCALE).any():
-        matrix.values.view(torch.uint8).masked_fill_(vanishing, 0)
-        matrix.scales.masked_fill_(vanishing, LEAST_SCALE)
-
-
 def _check_tied(head: StoredTensor, embedding: Tensor, buffer: Tensor) -> None:
     for span, piece in _read(head, buffer):
         if not embedding[span].equal(piece.to(embedding)):
@@ -108,16 +99,10 @@ def _check_tied(head: StoredTensor, embedding: Tensor, buffer: Tensor) -> None:
 
 def _read(tensor: StoredTensor, buffer: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """The tensor's rows in pieces, each of which lasts until the next is read."""
-    dtype, count, width = (
-        (_FLOATS | _FP8)[tensor.dtype],
-        math.prod(tensor.shape[:-1]),
-        tensor.shape[-1],
-    )
-    values = (
-        buffer.view(dtype)
-        if len(buffer) >= width * dtype.itemsize
-        else torch.empty(width, dtype=dtype)
-    )
+    dtype = (_FLOATS | _FP8)[tensor.dtype]
+    count, width = math.prod(tensor.shape[:-1]), tensor.shape[-1]
+    row_fits = len(buffer) >= width * dtype.itemsize
+    values = buffer.view(dtype) if row_fits else torch.empty(width, dtype=dtype)
     room = values[: len(values) // width * width].view(-1, width)
     try:
         with tensor.path.open("rb") as file:

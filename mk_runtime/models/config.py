@@ -26,9 +26,9 @@ def spec_from_config(values: Mapping[str, Any], fp8: bool = False) -> ModelSpec:
     config.choice("hidden_act", ["silu", "swish"], "silu")
     config.forbid("quantization", "per_layer_config")
     spec: ModelSpec = family.describe(config)
-    if spec.query_heads % spec.kv_heads:
+    if any(layer.mixer.query_heads % layer.mixer.kv_heads for layer in spec.layers):
         raise config.error("num_key_value_heads", "it must divide num_attention_heads")
-    if spec.head_size % 2:
+    if any(layer.mixer.head_size % 2 for layer in spec.layers):
         raise config.error("head_dim", "RoPE needs an even head size")
     spec = compressed_tensors.as_stored(spec, config)
     return compressed_tensors.quantised_on_load(spec) if fp8 else spec

@@ -32,10 +32,7 @@ def dummy_weights(
         return tensor.normal_(0, gain / tensor.shape[-1] ** 0.5, generator=generator)
 
     def matrix(place: Matrix, gain: float) -> None:
-        if place.scales is None:
-            normal(place.values, gain)
-        else:
-            place.store(normal(torch.empty_like(place.values, dtype=dtype), gain))
+        place.store(normal(place.values.to(dtype), gain))  # Only a quantised one is copied.
 
     def norm(tensor: Tensor) -> None:
         tensor.uniform_(0.75, 1.25, generator=generator)
@@ -43,11 +40,10 @@ def dummy_weights(
     # Each MLP adds as much as the embedding did, so the residual grows as the root of the depth.
     step = _LOGIT_SPREAD / spec.hidden_size**0.5
     normal(weights.embedding, _LOGIT_SPREAD)
-    query_rows = spec.query_heads * spec.head_size
     for layer, layer_spec in zip(weights.layers, spec.layers, strict=True):
         norm(layer.norm)
-        matrix(layer.qkv[:query_rows], _SCORE_SPREAD)
-        matrix(layer.qkv[query_rows:], 1)
+        matrix(layer.qkv[: layer_spec.mixer.query_values], _SCORE_SPREAD)
+        matrix(layer.qkv[layer_spec.mixer.query_values :], 1)
         matrix(layer.attention_out, step * _ATTENTION_GAIN)
         if layer.qk_norm is not None:
             norm(layer.qk_norm)

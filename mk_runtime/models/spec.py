@@ -1,7 +1,8 @@
 """A model's arithmetic as data, read by the forward pass, the schedule builder and the kernel."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -11,7 +12,27 @@ class Rope:
     """One float32 value for each pair of a head's dimensions, with any scaling applied."""
     pairing: Literal["adjacent", "halves"]
     gain: float = 1.0
-    """Multiplies the turned queries and keys. Only YaRN has one."""
+    """Multiplies the rotated queries and keys. Only YaRN has one."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope | None
+    window: int | None = None
+    """How many keys a token sees, its own included. None sees all."""
+    qk_norm_eps: float | None = None
+    """Of an RMSNorm over each query and key head before RoPE, if there is one."""
+
+    @property
+    def query_values(self) -> int:
+        return self.query_heads * self.head_size
+
+    @property
+    def kv_values(self) -> int:
+        return 2 * self.kv_heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -31,24 +52,33 @@ class ExpertMlp:
 
 
 @dataclass(frozen=True)
-class LayerSpec:
-    mlp: DenseMlp | ExpertMlp
-    rotary: bool
-    sliding: bool
-    fp8: frozenset[str] = frozenset()
-    """The matrices that are FP8, by their names in `LayerWeights`."""
+class WeightFormat:
+    """How a matrix lies in memory. By default in the model's dtype, without scales."""
 
-    def matrix_bytes(self, name: str, shape: tuple[int, ...], itemsize: int) -> int:
+    name: Literal["plain", "fp8_rows"] = "plain"
+    value_bytes: int | None = None
+    row_scale_bytes: int = 0
+    quantises_inputs: bool = False
+    """Whether prefill may round each token's input to this format too."""
+
+    def nbytes(self, shape: tuple[int, ...], itemsize: int) -> int:
         *rows, depth = shape
-        return math.prod(rows) * (depth + 4 if name in self.fp8 else depth * itemsize)
+        return math.prod(rows) * (depth * (self.value_bytes or itemsize) + self.row_scale_bytes)
+
+
+PLAIN = WeightFormat()
 
 
 @dataclass(frozen=True)
-class Fp8:
-    stored: bool
-    """Otherwise the checkpoint is quantised as it loads."""
-    activations: bool
-    """Whether prefill may quantise each token's input to an FP8 matrix."""
+class LayerSpec:
+    mixer: Attention
+    """The part of the layer that mixes information between tokens."""
+    mlp: DenseMlp | ExpertMlp
+    formats: Mapping[str, WeightFormat] = field(default_factory=dict, hash=False)
+    """Of the matrices that are quantised, by their names in `LayerWeights`."""
+
+    def format(self, matrix: str) -> WeightFormat:
+        return self.formats.get(matrix, PLAIN)
 
 
 @dataclass(frozen=True)
@@ -56,30 +86,27 @@ class ModelSpec:
     family: str
     vocab_size: int
     hidden_size: int
-    query_heads: int
-    kv_heads: int
-    head_size: int
     layers: tuple[LayerSpec, ...]
     block: Literal["parallel", "sequential"]
-    """Parallel: one RMSNorm feeds attention and MLP. Sequential: each has its own."""
+    """Parallel: one RMSNorm feeds the mixer and the MLP. Sequential: each has its own."""
     norm_eps: float
-    rope: Rope
-    window: int | None
-    """How many keys a sliding layer sees, the token's own included."""
     tied_head: bool
     logit_scale: float
     max_positions: int
-    qk_norm: bool = False
-    """An RMSNorm over each query and key head, before RoPE."""
-    fp8: Fp8 | None = None
+    quantization: Literal["stored", "on load"] | None = None
+
+    @property
+    def window(self) -> int | None:
+        """The one window that all sliding layers have."""
+        return next((layer.mixer.window for layer in self.layers if layer.mixer.window), None)
 
     def matrices(self, layer: LayerSpec) -> dict[str, tuple[int, ...]]:
         """The shapes of a layer's projections, by their names in `LayerWeights`."""
         hidden = self.hidden_size
         experts = (layer.mlp.experts,) if isinstance(layer.mlp, ExpertMlp) else ()
         return {
-            "qkv": ((self.query_heads + 2 * self.kv_heads) * self.head_size, hidden),
-            "attention_out": (hidden, self.query_heads * self.head_size),
+            "qkv": (layer.mixer.query_values + layer.mixer.kv_values, hidden),
+            "attention_out": (hidden, layer.mixer.query_values),
             "gate_up": (*experts, 2 * layer.mlp.width, hidden),
             "down": (*experts, hidden, layer.mlp.width),
         }

@@ -1,53 +1,72 @@
 """The one copy of a model's weights. Every matrix is contiguous and `[outputs, inputs]`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-FP8 = torch.float8_e4m3fn
-FP8_MAX = torch.finfo(FP8).max
-LEAST_SCALE = 1e-20
-"""The megakernel divides by scales, so a row whose scale is below this counts as zeros."""
+from mk_runtime.models.spec import PLAIN, WeightFormat
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """In the model's dtype, or in FP8 with a scale for each row. Experts add a leading axis."""
+    """A matrix in the plain format. Other formats are subclasses. Experts add a leading axis."""
 
     values: Tensor
-    scales: Tensor | None = None
-    """Float32 `[outputs, 1]`."""
+    scales: Any = None
+    """A tensor whose shape the format decides, or None in the plain one."""
+    format: WeightFormat = PLAIN
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], format: WeightFormat, **tensor_options: Any) -> Self:
+        return cls(torch.empty(shape, **tensor_options))
 
     @property
     def shape(self) -> torch.Size:
         return self.values.shape
 
-    def __getitem__(self, index: int | slice | Tensor) -> "Matrix":
-        return Matrix(self.values[index], None if self.scales is None else self.scales[index])
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """By the suffix that a checkpoint adds to the matrix's name."""
+        return {"": self.values}
 
-    def __iter__(self) -> Iterator["Matrix"]:
+    def __getitem__(self, index: int | slice | Tensor) -> Self:
+        return self._map(lambda tensor: tensor[index])
+
+    def __iter__(self) -> Iterator[Self]:
         return map(self.__getitem__, range(len(self.values)))
 
-    def split(self, *heights: int) -> list["Matrix"]:
+    def rows(self) -> Self:
+        return self._map(lambda tensor: tensor.view(-1, tensor.shape[-1]))
+
+    def split(self, *heights: int) -> list[Self]:
         return [self[start:stop] for start, stop in pairwise([0, *accumulate(heights)])]
 
-    def halves(self) -> list["Matrix"]:
+    def halves(self) -> list[Self]:
         return self.split(*[len(self.values) // 2] * 2)
 
     def dequantised(self) -> Tensor:
-        """Float32."""
-        return self.values.float() if self.scales is None else self.values.float() * self.scales
+        return self.values.float()
+
+    def linear(self, rows: Tensor) -> Tensor:
+        return F.linear(rows, self.values)
+
+    def add_linear(self, residual: Tensor, rows: Tensor) -> None:
+        residual.addmm_(rows, self.values.T)
 
     def store(self, rows: Tensor) -> None:
-        """In FP8, a row's scale takes its largest magnitude to the format's."""
-        rows = rows.to(self.values.device)
-        if self.scales is not None:
-            peaks = rows.abs().amax(-1, keepdim=True).float()
-            rows = rows / self.scales.copy_((peaks / FP8_MAX).clamp_(min=LEAST_SCALE))
         self.values.copy_(rows)
+
+    def finish_loading(self) -> None:
+        """Called once a checkpoint has filled `tensors`."""
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        scales = None if self.scales is None else change(self.scales)
+        return type(self)(change(self.values), scales, self.format)
 
 
 @dataclass(frozen=True)

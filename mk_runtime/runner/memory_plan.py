@@ -7,19 +7,18 @@ import psutil
 import torch
 
 from mk_frontend.options import Options
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
-from mk_runtime.cache.sizing import PoolRequest, page_bytes, pages_for, plan_pools, sliding_window
-from mk_runtime.decode.interface import MAX_POSITIONS
+from mk_runtime.cache.groups import FULL, cache_groups
+from mk_runtime.cache.sizing import PoolRequest, plan_pools
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.model import activation_bytes
 from mk_runtime.models.loader.memory import free_bytes, weight_bytes
 from mk_runtime.models.spec import ModelSpec
 from mk_runtime.runner.placement import Placement
+from mk_runtime.sizes import MAX_COLUMNS, MAX_POSITIONS, PAGE_TOKENS, pages_for
 
 log = logging.getLogger(__name__)
 
 GIB = 2**30
-MAX_ROWS = 32
 GPU_CHUNK_TOKENS = 8192
 CPU_CHUNK_TOKENS = 2048
 # For the megakernel's buffers, kernels that load later, and gaps in PyTorch's allocator.
@@ -38,7 +37,7 @@ class BatchLimits:
 
     @property
     def columns(self) -> int:
-        return min(self.rows * self.positions, MAX_ROWS)
+        return min(self.rows * self.positions, MAX_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -61,11 +60,11 @@ def choose_limits(options: Options, spec: ModelSpec, placement: Placement) -> Ba
         raise StartupError(
             f"--context-length is {context}, but the model has {spec.max_positions} positions."
         )
-    rows = options.max_running_requests or MAX_ROWS
-    if rows > MAX_ROWS:
-        log.warning("--max-running-requests is lowered to %d; further requests queue.", MAX_ROWS)
+    rows = options.max_running_requests or MAX_COLUMNS
+    if rows > MAX_COLUMNS:
+        log.warning("--max-running-requests is lowered to %d; further requests queue.", MAX_COLUMNS)
     default_chunk = GPU_CHUNK_TOKENS if placement.on_gpu else CPU_CHUNK_TOKENS
-    rows = min(rows, MAX_ROWS)
+    rows = min(rows, MAX_COLUMNS)
     chunk_tokens = min(options.chunked_prefill_size or default_chunk, rows * context)
     return BatchLimits(context, rows, chunk_tokens, _positions(options))
 
@@ -81,28 +80,28 @@ def _positions(options: Options) -> int:
 
 def size_pools(
     options: Options, spec: ModelSpec, placement: Placement, limits: BatchLimits, memory: Memory
-) -> ByPool[int]:
-    """Usable pages of each pool."""
+) -> tuple[int, ...]:
+    """Usable pages of each cache group."""
     max_tokens = options.max_total_tokens
     if max_tokens is not None and max_tokens < PAGE_TOKENS:
         raise StartupError(f"--max-total-tokens must be at least one page of {PAGE_TOKENS} tokens.")
     budget = _pool_bytes(options, spec, placement, limits, memory)
     if max_tokens is None and options.mem_fraction_static is None and not placement.on_gpu:
         budget = min(budget // 2, CPU_POOL_BYTES)
-        max_tokens = MAX_ROWS * pages_for(limits.context) * PAGE_TOKENS
+        max_tokens = MAX_COLUMNS * pages_for(limits.context) * PAGE_TOKENS
 
     ratio = options.swa_full_tokens_ratio
     request = PoolRequest(budget, limits.rows, limits.chunk_tokens, max_tokens, ratio)
-    pages = plan_pools(spec, placement.dtype.itemsize, request)
-    if pages.full and ratio is not None and sliding_window(spec) and not pages.sliding:
+    pages = plan_pools(cache_groups(spec, placement.dtype), request)
+    if ratio is not None and pages[FULL] and not all(pages):
         raise StartupError(f"--swa-full-tokens-ratio {ratio} leaves the sliding layers no page.")
-    if not pages.full or (sliding_window(spec) and not pages.sliding):
+    if not all(pages):
         raise StartupError(
             f"Too little memory for the KV cache: {memory.free / GIB:.2f} GiB is free beside the "
             f"weights, so lower --chunked-prefill-size (now {limits.chunk_tokens}) or free some."
         )
-    if options.max_total_tokens and pages.full < options.max_total_tokens // PAGE_TOKENS:
-        log.warning("Memory lowers --max-total-tokens to %d.", pages.full * PAGE_TOKENS)
+    if options.max_total_tokens and pages[FULL] < options.max_total_tokens // PAGE_TOKENS:
+        log.warning("Memory lowers --max-total-tokens to %d.", pages[FULL] * PAGE_TOKENS)
     return pages
 
 
@@ -115,7 +114,7 @@ def _pool_bytes(
         return spare
     weights = weight_bytes(spec, placement.dtype)
     allowed = int(fraction * memory.total) - weights
-    if allowed < sum(page_bytes(spec, placement.dtype.itemsize)) * 2:
+    if allowed < 2 * sum(group.page_bytes for group in cache_groups(spec, placement.dtype)):
         raise StartupError(
             f"Too little memory for the KV cache: --mem-fraction-static {fraction} allows "
             f"{fraction * memory.total / GIB:.2f} GiB, and the weights take {weights / GIB:.2f}."

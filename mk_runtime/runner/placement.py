@@ -33,7 +33,8 @@ class Placement:
 
 def choose_placement(options: Options, spec: ModelSpec) -> Placement:
     device = _choose_device(options)
-    dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(device)
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    dtype = getattr(torch, options.dtype or ("bfloat16" if has_bfloat16 else "float32"))
     return Placement(device, dtype, _choose_backend(options.decode_backend, spec, dtype, device))
 
 
@@ -50,11 +51,6 @@ def _choose_device(options: Options) -> torch.device:
         raise StartupError(f"--base-gpu-id is {options.gpu_id}, but the last GPU is {gpus - 1}.")
     torch.cuda.set_device(options.gpu_id)
     return torch.device("cuda", options.gpu_id)
-
-
-def _default_dtype(device: torch.device) -> torch.dtype:
-    native_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-    return torch.bfloat16 if native_bfloat16 else torch.float32
 
 
 def _choose_backend(

@@ -1,23 +1,15 @@
 """The logprobs of a prompt's tokens, a few rows at a time because a row can take a megabyte."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from mk_frontend.messages import Logprob
 from mk_runtime.sampling.sampler import most_likely
 
 LOGIT_ROWS = 128
 """The most rows of logits that exist at once."""
-
-
-@dataclass(frozen=True)
-class Scored:
-    token: int
-    logprob: float
-    top: tuple[tuple[int, float], ...]
-    of_ids: tuple[tuple[int, float], ...]
 
 
 def score_tokens(
@@ -26,19 +18,16 @@ def score_tokens(
     next_tokens: Sequence[int],
     top_logprobs: int = 0,
     token_ids: Sequence[int] = (),
-) -> list[Scored]:
+) -> list[Logprob]:
     """How likely each of `next_tokens` is after its row of `hidden`, at temperature 1."""
 
-    def score(rows: slice) -> list[Scored]:
+    def score(rows: slice) -> list[Logprob]:
         tokens = next_tokens[rows]
         logprobs = logits(hidden[rows]).log_softmax(1)
         wanted = torch.tensor([[token, *token_ids] for token in tokens], device=hidden.device)
         found = logprobs.gather(1, wanted).tolist()
         tops = most_likely(logprobs, [top_logprobs] * len(tokens))
-        return [
-            Scored(token, own, top, tuple(zip(token_ids, others, strict=True)))
-            for token, (own, *others), top in zip(tokens, found, tops, strict=True)
-        ]
+        return [Logprob(own, top, others) for (own, *others), top in zip(found, tops, strict=True)]
 
     starts = range(0, len(next_tokens), LOGIT_ROWS)
     return [each for row in starts for each in score(slice(row, row + LOGIT_ROWS))]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mk_runtime.sizes import ceil_div
+
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _WORD = 0xFFFFFFFF
@@ -16,7 +18,7 @@ def gumbel_noise(
 ) -> Tensor:
     """Float32 `[row, token]`. Token v takes word v % 4 of the counter (v // 4, position, 0, 0)."""
     position = torch.tensor(positions, device=device)[:, None]
-    group = torch.arange(-(-vocab_size // 4), device=device)
+    group = torch.arange(ceil_div(vocab_size, 4), device=device)
     zero = torch.zeros_like(position)
     words = philox((group, position, zero, zero), seeds).flatten(1)[:, :vocab_size]
     uniform = (words >> 9).float().add_(0.5).mul_(2.0**-23)

@@ -65,6 +65,6 @@ class Sampled:
     scores: tuple[float, ...] = ()
     """One for each of `Sampling.scored_tokens`. The least float32 stands for -infinity."""
     draft_token: int = NO_DRAFT
-    """What the drafter foresaw here, whether or not the step had room for it."""
+    """The drafter's guess at this token, whether or not the step had room to verify it."""
     draft_index: int = 0
-    """How many tokens the same step gave this row before."""
+    """0 for the first token that a step gives a row, 1 for the next, and so on."""

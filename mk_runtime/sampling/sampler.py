@@ -42,7 +42,7 @@ def _sample_block(
 ) -> list[Sampled]:
     temperatures = _column([sampling.temperature or 1.0 for sampling in samplings], logits)
     temperatures.clamp_(torch.finfo().tiny, torch.finfo().max)
-    # With the peak at 0, no temperature can overflow. A NaN or an infinite peak spoils its row.
+    # With the peak at 0, no temperature can overflow. A NaN or infinite peak gives a NaN row.
     scaled = (logits - logits.amax(1, keepdim=True)) / temperatures
     logprobs = scaled.log_softmax(1)
     tokens = logits.argmax(1)
@@ -70,7 +70,7 @@ def _draw(scaled: Tensor, samplings: Sequence[Sampling], positions: Sequence[int
 
 
 def _lowest_kept(scaled: Tensor, samplings: Sequence[Sampling]) -> Tensor:
-    """Each filter keeps the logits from some floor up, so ties stand or fall together."""
+    """Each filter keeps the logits from some floor up, so ties are kept or dropped together."""
     vocab_size = scaled.shape[1]
     floor = _column([sampling.min_p for sampling in samplings], scaled).log()
     if all(sampling.top_p >= 1 and sampling.top_k <= 0 for sampling in samplings):

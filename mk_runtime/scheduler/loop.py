@@ -6,13 +6,14 @@ from itertools import count
 
 from mk_frontend.messages import Aborted, Failed, Generate, Output, Rejected, SchedulerStats
 from mk_runtime.cache.block_tables import PagedCache
-from mk_runtime.cache.pools import PAGE_TOKENS
+from mk_runtime.cache.groups import FULL
 from mk_runtime.decode.interface import Decoder
 from mk_runtime.scheduler.admission import Admission
 from mk_runtime.scheduler.prefill import Prefiller
 from mk_runtime.scheduler.prefill_budget import PrefillPacer
 from mk_runtime.scheduler.request import Detokenize, Request
 from mk_runtime.scheduler.running_batch import RunningBatch
+from mk_runtime.sizes import PAGE_TOKENS
 from mk_runtime.speculative.lengths import DraftPolicy
 
 log = logging.getLogger(__name__)
@@ -112,7 +113,7 @@ class Scheduler:
         return SchedulerStats(
             running=len(admission.running),
             waiting=len(admission.waiting),
-            used_tokens=(self._cache.capacity.full - self._cache.available().full) * PAGE_TOKENS,
+            used_tokens=(self._cache.capacity[FULL] - self._cache.available()[FULL]) * PAGE_TOKENS,
             waiting_tokens=admission.waiting.tokens
             + sum(each.unfilled for each in admission.prefilling),
             accept_length=batch.tokens / (batch.tokens - batch.drafted_tokens)
@@ -151,7 +152,7 @@ class Scheduler:
         for part in slices:
             request = part.request
             if not request.non_finite:
-                self._cache.advance(request.block_table, part.end)
+                self._cache.advance(request.table, part.end)
             if request.finish is not None:
                 self._retire(request)
             elif part.is_last:
@@ -167,7 +168,7 @@ class Scheduler:
 
     def _retire(self, request: Request) -> None:
         if request.non_finite:
-            self._prefiller.zero_pages(request.block_table)
+            self._prefiller.zero_pages(request.table)
         self._admission.release(request, keep_cached=not request.non_finite)
 
     def _mark_pending(self, request: Request) -> None:

@@ -1,4 +1,4 @@
-"""Runs one chunk of prefill, made of pieces of several requests."""
+"""Runs one chunk of prefill, made of slices of several requests."""
 
 import math
 from collections.abc import Sequence
@@ -30,9 +30,7 @@ class PrefillSlice:
         tokens = self.request.tokens[self.start : self.end]
         unscored = self.request.unscored
         scores_prompt = bool(unscored) and unscored.start <= self.end
-        return Chunk(
-            tokens, self.start, self.request.block_table.tables, only_last=not scores_prompt
-        )
+        return Chunk(tokens, self.start, self.request.table.pages, only_last=not scores_prompt)
 
 
 class Prefiller:
@@ -43,7 +41,7 @@ class Prefiller:
         self._pools = pools
 
     def run(self, slices: Sequence[PrefillSlice]) -> None:
-        """Write the pieces' KV, and give each request its logprobs and, at the end, a token."""
+        """Write the slices' KV, and give each request its logprobs and, at the end, a token."""
         chunks = [part.chunk() for part in slices]
         hidden = self._forward.hidden(chunks)
         ends = list(accumulate(chunk.output_rows for chunk in chunks))
@@ -51,7 +49,7 @@ class Prefiller:
         for part, its_logits in zip(slices, logits, strict=True):
             if part.is_last:
                 process_logits(its_logits, part.request.penalties, part.request.mask, part.end)
-        # A piece that is not the last draws a token too, which shows whether its KV is finite.
+        # Earlier slices draw a token too, since a NaN there shows that their KV is not finite.
         drawn = sample(
             logits,
             [part.request.sampling if part.is_last else Sampling() for part in slices],
@@ -60,11 +58,10 @@ class Prefiller:
         for part, chunk, end, sampled in zip(slices, chunks, ends, drawn, strict=True):
             self._deliver(part, hidden[end - chunk.output_rows : end], sampled)
 
-    def zero_pages(self, block_table: BlockTable) -> None:
-        """Zero a lease's own pages. A NaN left in one would survive its next owner's mask."""
-        for sliding in (False, True):
-            if pages := block_table.own(sliding):
-                self._pools.tensors[sliding][:, :, pages] = 0
+    def zero_pages(self, table: BlockTable) -> None:
+        """Attention multiplies masked values by 0, so a NaN would reach the page's next owner."""
+        for group, pool in enumerate(self._pools.tensors):
+            pool[:, :, table.own(group)] = 0
 
     def _deliver(self, part: PrefillSlice, hidden: Tensor, sampled: Sampled) -> None:
         request = part.request
@@ -84,8 +81,5 @@ class Prefiller:
             return []
         rows = hidden[first - 1 - part.start : stop - 1 - part.start]
         tokens = request.tokens[first:stop].tolist()
-        params = request.params
-        scored = score_tokens(
-            self._forward.logits, rows, tokens, params.top_logprobs, params.scored_tokens
-        )
-        return [Logprob(each.logprob, each.top, [p for _, p in each.of_ids]) for each in scored]
+        top, scored = request.params.top_logprobs, request.params.scored_tokens
+        return score_tokens(self._forward.logits, rows, tokens, top, scored)

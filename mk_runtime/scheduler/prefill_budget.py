@@ -1,6 +1,7 @@
 """Shares the device between prefill and decode."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 
 from mk_runtime.models.spec import ExpertMlp, ModelSpec
@@ -13,17 +14,18 @@ LEAST_CHUNK_TOKENS = 256
 
 
 class PrefillCost:
-    """Multiply-adds, by which a token deep in a long prompt costs several early ones."""
+    """Counts multiply-adds, since a token deep in a long prompt costs more than an early one."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        projections = 2 * (spec.query_heads + spec.kv_heads) * spec.head_size
-        mlps = (layer.mlp for layer in spec.layers)
-        widths = (mlp.width * (mlp.top_k if isinstance(mlp, ExpertMlp) else 1) for mlp in mlps)
-        self._weights = spec.hidden_size * sum(projections + 3 * width for width in widths)
-        self._key = 2 * spec.query_heads * spec.head_size
-        self._sliding_layers = sum(layer.sliding for layer in spec.layers)
-        self._full_layers = len(spec.layers) - self._sliding_layers
-        self._window = spec.window or 0
+        self._weights = 0
+        self._keys: Counter[float] = Counter()
+        """The cost of each visible key, by the window."""
+        for mixer, mlp in ((layer.mixer, layer.mlp) for layer in spec.layers):
+            width = mlp.width * (mlp.top_k if isinstance(mlp, ExpertMlp) else 1)
+            self._weights += spec.hidden_size * (
+                2 * mixer.query_values + mixer.kv_values + 3 * width
+            )
+            self._keys[mixer.window or math.inf] += 2 * mixer.query_values
 
     def of(self, start: int, tokens: int) -> float:
         return tokens * self._token(start + tokens / 2)
@@ -34,8 +36,7 @@ class PrefillCost:
         return int(cost / self._token(start + too_many / 2))
 
     def _token(self, position: float) -> float:
-        keys = self._full_layers * position + self._sliding_layers * min(position, self._window)
-        return self._weights + self._key * keys
+        return self._weights + sum(cost * min(position, size) for size, cost in self._keys.items())
 
 
 class ChunkBudget:
@@ -80,7 +81,8 @@ class PrefillPacer:
 
     def record(self, chunk: ChunkBudget, seconds: float, paused_decoding: bool) -> None:
         estimate = chunk.spent * CHUNK_SECONDS / max(seconds, 1e-6)
-        # A quick chunk's fixed costs hide how much more would fit, and a slow one may be a fluke.
+        # A short chunk is mostly fixed cost, so it never lowers the budget. A slow one may be
+        # chance, so it halves the budget at most.
         floor = self._affordable if seconds <= CHUNK_SECONDS else self._affordable / 2
         self._affordable = max(estimate, floor)
         if paused_decoding:

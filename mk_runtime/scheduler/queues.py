@@ -1,7 +1,6 @@
 """Who goes next: among the requests that wait for pages, and among those being prefilled."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from itertools import islice
 
 from mk_runtime.cache.block_tables import PagedCache
@@ -57,34 +56,17 @@ def is_overdue(request: Request, now: float) -> bool:
     return now - request.arrival >= OVERDUE_SECONDS
 
 
-class PrefillQueue:
-    """Fewest tokens left first, but for a request that several chunks in a row have left out."""
-
-    def __init__(self) -> None:
-        self._left_out: dict[Request, int] = {}
-
-    def __len__(self) -> int:
-        return len(self._left_out)
-
-    def __iter__(self) -> Iterator[Request]:
-        return iter(self._left_out)
-
-    def __contains__(self, request: Request) -> bool:
-        return request in self._left_out
-
-    def add(self, request: Request) -> None:
-        self._left_out[request] = 0
-
-    def remove(self, request: Request) -> None:
-        del self._left_out[request]
+class PrefillQueue(dict[Request, int]):
+    """The requests being prefilled, each with the number of chunks in a row that left it out."""
 
     def in_order(self) -> list[Request]:
+        """Those that were left out too often come first, then those with fewest tokens left."""
+
         def rank(request: Request) -> tuple[int, int]:
-            chunks = self._left_out[request]
-            return (-chunks if chunks >= OVERDUE_CHUNKS else 0, request.unfilled)
+            return -self[request] if self[request] >= OVERDUE_CHUNKS else 0, request.unfilled
 
         return sorted(self, key=rank)
 
     def record_chunk(self, served: list[Request]) -> None:
         for request in self:
-            self._left_out[request] = 0 if request in served else self._left_out[request] + 1
+            self[request] = 0 if request in served else self[request] + 1

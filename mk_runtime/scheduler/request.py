@@ -24,20 +24,20 @@ Detokenize = Callable[[Sequence[int], bool], str]
 
 
 class Request:
-    """Waits without a lease, is prefilled until the lease is filled, then decodes.
+    """Waits without pages, gets a block table on admission, is prefilled, and then decodes.
 
-    While it decodes, every token but the last has its KV in place. Preemption takes only the
-    lease: the request waits again, and its prompt and output so far are prefilled as one.
+    While it decodes, every token but the last has its KV in place. Preemption takes only its
+    pages: the request waits again, and its prompt and output so far are prefilled as one.
     """
 
-    block_table: BlockTable
+    table: BlockTable
 
     def __init__(
         self, params: Generate, max_context: int, text: Detokenize, number: int, arrival: float
     ) -> None:
         self.params = params
         self.number = number
-        """Grows with each arrival."""
+        """Its place in the order of arrival."""
         self.arrival = arrival
         self.history = History(
             array("q", params.prompt), params.cache_namespace, params.system_tokens
@@ -56,7 +56,7 @@ class Request:
         self.penalties = _penalties(params)
         self.draft_stats = DraftStats()
         self.steps = 0
-        """The passes that have given it a token."""
+        """How many forward passes have given it a token."""
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens = 0
         self.retractions = 0
@@ -87,19 +87,19 @@ class Request:
 
     @property
     def reusable(self) -> int:
-        """How many tokens may come from the cache, which keeps no logits."""
+        """How many tokens may come from the cache. Any token whose logits we need may not."""
         return (self.unscored.start if self.unscored else len(self.tokens)) - 1
 
     @property
     def unfilled(self) -> int:
-        return len(self.tokens) - self.block_table.filled
+        return len(self.tokens) - self.table.filled
 
     @property
     def mask(self) -> Mask:
         return self.params.constraint.mask if self.params.constraint else None
 
     def accept(self, sampled: Sampled) -> None:
-        """Take the next token. The decoder runs on past a stop string or an abort, in vain."""
+        """Take the next token. Those that come after a stop string or an abort are dropped."""
         if math.isnan(sampled.logprob):
             self.fail_non_finite()
         if self.finish is not None:

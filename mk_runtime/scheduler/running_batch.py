@@ -3,15 +3,16 @@
 from collections.abc import Callable
 
 from mk_runtime.cache.block_tables import PagedCache
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
+from mk_runtime.cache.groups import FULL
 from mk_runtime.cache.sizing import PAGES_AHEAD
 from mk_runtime.decode.interface import Decoder, Emitted, Row
 from mk_runtime.errors import DeviceFault
 from mk_runtime.scheduler.request import Request
 from mk_runtime.scheduler.step_timer import StepTimer
+from mk_runtime.sizes import PAGE_TOKENS
 from mk_runtime.speculative.lengths import DraftPolicy, DraftStats
 
-# The scheduler's loop turns while it waits for a stuck device, so no watchdog would notice.
+# A stuck device does not stop the scheduler's heartbeat, so it needs a timeout of its own.
 STALL_SECONDS = 30
 
 
@@ -34,7 +35,7 @@ class RunningBatch:
         self.requests: list[Request] = []
         self.parked = True
         self.needs_park = False
-        """A row has ended, or the batch is waiting for a page that is not to be had."""
+        """A row has ended, or the batch is waiting for a page while none is free."""
         self.step_timer = StepTimer()
         self.tokens = self.drafted_tokens = 0
         """Since the start: all that were decoded, and those that accepted drafts added."""
@@ -48,14 +49,14 @@ class RunningBatch:
     def take_next_pages(self) -> bool:
         """Whether every row has a page for its next step."""
         return all(
-            self._cache.extend(request.block_table, len(request.tokens)) == len(request.tokens)
+            self._cache.extend(request.table, len(request.tokens)) == len(request.tokens)
             for request in self.requests
         )
 
     def resume(self) -> None:
         """After `take_next_pages` has succeeded."""
         for request in self.requests:
-            self._cache.extend(request.block_table, granted_length(request))
+            self._cache.extend(request.table, granted_length(request))
         self._decoder.resume([_row(request, bool(self._drafts)) for request in self.requests])
         self.parked = False
         self._waited = 0.0
@@ -80,10 +81,10 @@ class RunningBatch:
         self.needs_park = False
 
     def unpin_passed_windows(self) -> None:
-        """Give up the windows at the prompts' ends, as far as that is safe without parking."""
+        """Unpin the window at the end of each prompt, where that is safe without parking."""
         for request in self.requests:
             if request.finish is None:
-                self._cache.insert_in_place(request.block_table)
+                self._cache.insert_in_place(request.table)
 
     def _absorb(self, emitted: Emitted) -> None:
         on_new_page = []
@@ -99,10 +100,10 @@ class RunningBatch:
                 self.tokens += 1
                 self.drafted_tokens += sampled.draft_index > 0
             self._on_token(request)
-            self._cache.advance(request.block_table, len(request.tokens) - 1)
+            self._cache.advance(request.table, len(request.tokens) - 1)
             if request.finish is not None:
                 self.needs_park = True
-            elif request.block_table.filled % PAGE_TOKENS == 0:
+            elif request.table.filled % PAGE_TOKENS == 0:
                 on_new_page.append(row)
         if not self.parked:
             for row in on_new_page:
@@ -128,17 +129,15 @@ class RunningBatch:
         request = self.requests[row]
         if request.finish is not None:
             return
-        block_table, wanted = request.block_table, granted_length(request)
-        had = len(block_table.tables.full)
-        covered = self._cache.extend(block_table, wanted)
-        if covered < wanted and self._cache.available().full:  # So the sliding pool is short.
+        table, wanted = request.table, granted_length(request)
+        had = len(table.pages[FULL])
+        covered = self._cache.extend(table, wanted)
+        if covered < wanted and self._cache.available()[FULL]:  # So the sliding pool is short.
             self.unpin_passed_windows()
-            covered = self._cache.extend(block_table, wanted)
-        if len(block_table.tables.full) > had:
-            self._decoder.grant(
-                row, ByPool(block_table.tables.full[had:], block_table.tables.sliding[had:])
-            )
-        if covered <= block_table.filled:
+            covered = self._cache.extend(table, wanted)
+        if len(table.pages[FULL]) > had:
+            self._decoder.grant(row, [pages[had:] for pages in table.pages])
+        if covered <= table.filled:
             self.needs_park = True
 
 
@@ -149,7 +148,7 @@ def _row(request: Request, drafts: bool) -> Row:
         remaining=request.final_length - len(request.tokens),
         stop_tokens=request.params.stop_tokens,
         sampling=request.sampling,
-        pages=request.block_table.tables,
+        pages=request.table.pages,
         penalties=request.penalties,
         masked=request.params.constraint is not None,
         history=request.tokens if drafts else None,

@@ -1,4 +1,4 @@
-"""The scheduler's load, with the speed of decoding beside the limit that memory sets."""
+"""The scheduler's stats, with its decode speed as a share of what memory bandwidth allows."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from mk_frontend.messages import SchedulerStats
 from mk_runtime.cache.block_tables import PagedCache
-from mk_runtime.cache.pools import ByPool
 from mk_runtime.models.bandwidth import BANDWIDTH, step_bytes, uniform_distinct_experts
 from mk_runtime.models.spec import ModelSpec
 from mk_runtime.scheduler.loop import Scheduler
@@ -50,11 +49,12 @@ class StatsCollector:
 
     def _pages(self) -> dict[str, dict[str, int]]:
         cache = self._cache
-        pools = zip(ByPool._fields, cache.capacity, cache.unused(), cache.available(), strict=True)
-        return {
-            name: {"all": capacity, "free": free, "cached": available - free}
-            for name, capacity, free, available in pools
-        }
+        pages = {"sliding": {"all": 0, "free": 0, "cached": 0}}  # Listed for every model.
+        for group, capacity, free, available in zip(
+            cache.groups, cache.capacity, cache.unused(), cache.available(), strict=True
+        ):
+            pages[group.kind] = {"all": capacity, "free": free, "cached": available - free}
+        return pages
 
     def _distinct_experts(self, batch: int, before: ExpertUsage) -> float:
         layers, experts = self._usage.get(batch, (0, 0))

@@ -1,4 +1,4 @@
-"""Times decode steps from the counts of the requests, so that it costs nothing for each token."""
+"""Times decode steps. It reads the requests' step counts, so it adds no work for each token."""
 
 import time
 from collections.abc import Sequence

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 # What a token spells can depend on those before it. The detokenizer looks back as far.
 CONTEXT_TOKENS = 5
-# Past this many tokens, text that ends in U+FFFD is taken for broken and not for unfinished.
+# Past this many tokens, text that ends in U+FFFD counts as invalid, not as unfinished.
 LONGEST_UNFINISHED_RUN = 64
 
 
@@ -19,7 +19,7 @@ class Speller:
         self._unfinished: list[int] = []
 
     def feed(self, token: int) -> tuple[str, bool]:
-        """The text since the last that was final, and whether this is, by ending a character."""
+        """The text that is not yet final, and whether it now ends on a whole character."""
         self._unfinished.append(token)
         new = self._text(self._context + self._unfinished)[self._context_length :]
         if new.endswith("\ufffd") and len(self._unfinished) <= LONGEST_UNFINISHED_RUN:

@@ -1,4 +1,4 @@
-"""Serves made-up requests before the server opens, so that no client is the first."""
+"""Serves made-up requests before the server opens, so that no client pays for a cold start."""
 
 import logging
 from collections.abc import Callable

@@ -9,7 +9,7 @@ from mk_runtime.sampling.params import NO_DRAFT, Sampled
 
 LEAST_COVERAGE = 0.15
 LEAST_SPEED_UP = 1.03
-"""Covers the further launches of the sampler, which the costs leave out."""
+"""Drafts must gain this much, to pay for sampler launches that the step times leave out."""
 
 
 @dataclass
@@ -37,7 +37,7 @@ class DraftPolicy:
         self._seconds = np.maximum.accumulate(list(step_seconds.values()))
 
     def lengths(self, records: Sequence[DraftStats]) -> list[int]:
-        """Adds the likeliest draft token again and again, and keeps the fastest batch seen."""
+        """Adds draft tokens in order of their chance, up to the best expected tokens a second."""
         rows = len(records)
         longest = min(self._positions, self._columns // rows) - 1
         offers = [

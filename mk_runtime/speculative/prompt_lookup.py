@@ -1,4 +1,4 @@
-"""The drafter of the eager back end. csrc/sampler/prompt_lookup.cuh does the same on the GPU."""
+"""Drafts by prompt lookup. csrc/sampler/prompt_lookup.cuh does the same on the GPU."""
 
 from array import array
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
 from mk_runtime.decode.interface import Row
 from mk_runtime.sampling.params import Sampling
+from mk_runtime.sizes import PAGE_TOKENS
 
 TIMEOUT = 60
 
@@ -25,7 +25,7 @@ def row(
 ):
     """By default it has every page that it will need."""
     needed = (position + remaining - 1) // PAGE_TOKENS + 1
-    pages = pages or ByPool([1] * needed, [1] * needed)
+    pages = pages or [[1] * needed, [1] * needed]
     return Row(
         token,
         position,
@@ -83,7 +83,7 @@ def check_random_schedule(decoder, next_token, random, vocabulary, pool_pages):
         def __init__(self):
             position, remaining = random.randrange(130), random.randint(1, 150)
             entries = (position + remaining) // PAGE_TOKENS + 1
-            pages = ByPool(*(random.choices(range(1, pool_pages), k=entries) for _ in range(2)))
+            pages = [random.choices(range(1, pool_pages), k=entries) for _ in range(2)]
             stops = random.sample(range(vocabulary), random.choice([0, 1, 2, 64]))
             self.start = row(random.randrange(vocabulary), position, remaining, stops, pages)
             self.expected = expected_tokens(self.start, next_token)
@@ -92,7 +92,7 @@ def check_random_schedule(decoder, next_token, random, vocabulary, pool_pages):
 
         def row(self):
             start, done = self.start, len(self.tokens)
-            pages = ByPool(*(table[: self.granted] for table in start.pages))
+            pages = [table[: self.granted] for table in start.pages]
             token = [start.token, *self.tokens][-1]
             position, remaining = start.position + done, start.remaining - done
             history = array("q", [start.token] * (start.position + 1) + self.tokens)
@@ -102,7 +102,7 @@ def check_random_schedule(decoder, next_token, random, vocabulary, pool_pages):
 
         def grant(self):
             self.granted += 1
-            return ByPool(*(table[self.granted - 1 : self.granted] for table in self.start.pages))
+            return [table[self.granted - 1 : self.granted] for table in self.start.pages]
 
     def take(emitted):
         for index, sampled in emitted:

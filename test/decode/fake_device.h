@@ -228,7 +228,7 @@ class Device {
   std::vector<MkRow> rows_;
   std::array<std::vector<MkTokenPenalty>, kRows> token_penalties_;
   std::array<std::array<uint32_t, kMaskWords>, kRows> masks_{};
-  std::array<std::array<std::vector<int32_t>, kRows>, mk::kCacheGroups> tables_;
+  std::array<std::array<std::vector<int32_t>, kRows>, mk::kMaxCacheGroups> tables_;
   std::array<std::array<MkResult, kRows>, mk::kStepsInFlight> results_{};
 
   // The caller's own.

@@ -14,9 +14,8 @@ from transformers import generation
 
 from decode.driving import as_mask, collect, decode, row
 from decode.test_sampler import NORTH, RAGGED, TINY, random_logits
-from decode.toy import ToyForward, table_row
+from decode.toy import ToyForward, table_row, toy_decoder
 from mk_runtime.decode.eager import EagerDecoder
-from mk_runtime.decode.threaded import ThreadedDecoder
 from mk_runtime.sampling.logits_processors import process_logits
 from mk_runtime.sampling.params import NO_DRAFT, Penalties, Sampling
 from mk_runtime.sampling.sampler import sample
@@ -146,7 +145,7 @@ def follow_every_mix(decoder, table, rows=32):
 @pytest.mark.parametrize("vocabulary", [NORTH, RAGGED, TINY])
 def test_the_gpu_agrees_with_pytorch(vocabulary):
     toy = ToyForward(random_logits(7, vocabulary) / 2)
-    follow_every_mix(ThreadedDecoder(toy), toy.table)
+    follow_every_mix(toy_decoder(toy), toy.table)
 
 
 def follow_drafts(decoder, table):
@@ -160,7 +159,7 @@ def follow_drafts(decoder, table):
 @pytest.mark.parametrize("vocabulary", [NORTH, TINY])
 def test_every_option_is_exact_inside_a_draft_on_the_gpu(vocabulary):
     toy = ToyForward(random_logits(2, vocabulary) / 2, max_positions=8)
-    follow_drafts(ThreadedDecoder(toy), toy.table)
+    follow_drafts(toy_decoder(toy), toy.table)
 
 
 @pytest.mark.gpu
@@ -168,7 +167,7 @@ def test_every_option_is_exact_inside_a_draft_on_the_gpu(vocabulary):
 def test_a_bias_on_every_token_arrives_whole():
     bias = {token: -token / 1000 for token in range(RAGGED)} | {RAGGED - 2: 1.0}
     start = row(penalties=Penalties(bias=bias), scored_tokens=(40_000,))
-    ((drawn,),) = decode(ThreadedDecoder(ToyForward(torch.zeros(1, RAGGED))), [start])
+    ((drawn,),) = decode(toy_decoder(ToyForward(torch.zeros(1, RAGGED))), [start])
     assert drawn.token == RAGGED - 2
     assert drawn.scores[0] - drawn.logprob == pytest.approx(-41, abs=1e-3)
 
@@ -178,7 +177,7 @@ def test_a_bias_on_every_token_arrives_whole():
 def test_a_nan_under_a_mask_still_ends_its_row():
     table = torch.zeros(1, TINY)
     table[0, 5] = math.nan
-    decoder = ThreadedDecoder(ToyForward(table))
+    decoder = toy_decoder(ToyForward(table))
     decoder.resume([row(remaining=5, masked=True)])
     decoder.allow(0, as_mask(np.arange(TINY) != 5))
     assert math.isnan(collect(decoder, 1)[0][1].logprob)
@@ -191,8 +190,7 @@ def eager_decoder(table, **options):
         )
         return torch.stack([table_row(table, *place) for place in places])
 
-    spec = SimpleNamespace(layers=[])
-    return EagerDecoder(SimpleNamespace(spec=spec, all_logits=all_logits), **options)
+    return EagerDecoder(SimpleNamespace(all_logits=all_logits), **options)
 
 
 def test_the_eager_decoder_keeps_count_and_waits_for_masks():

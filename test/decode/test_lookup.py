@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from decode.driving import decode, row
-from decode.toy import TABLE_PAGES, ToyForward
-from mk_runtime.decode.threaded import ThreadedDecoder
+from decode.toy import TABLE_PAGES, ToyForward, toy_decoder
 from mk_runtime.sampling.params import NO_DRAFT
 from mk_runtime.speculative.prompt_lookup import LONGEST_MATCH, SHORTEST_MATCH, propose
 
@@ -45,7 +44,7 @@ def test_the_host():
 def test_the_gpu(longest):
     cases = list(histories(32, longest))
     rows = [replace(row(each[-1], len(each) - 1), history=array("q", each)) for each in cases]
-    drawn = decode(ThreadedDecoder(ToyForward(torch.zeros(1, 97), max_positions=2)), rows)
+    drawn = decode(toy_decoder(ToyForward(torch.zeros(1, 97), max_positions=2)), rows)
     assert [one.draft_token for (one,) in drawn] == [
         [*by_definition(c, 1), NO_DRAFT][0] for c in cases
     ]

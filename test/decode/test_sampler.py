@@ -12,9 +12,8 @@ import pytest
 import torch
 
 from decode.driving import check_random_schedule, decode, row
-from decode.toy import COLUMNS, POOL_PAGES, ToyForward, table_row
+from decode.toy import COLUMNS, POOL_PAGES, ToyForward, table_row, toy_decoder
 from mk_runtime.decode.device import build_sampler
-from mk_runtime.decode.threaded import ThreadedDecoder
 from mk_runtime.sampling.sampler import sample
 
 pytestmark = pytest.mark.nvcc
@@ -57,7 +56,7 @@ def test_it_draws_what_pytorch_draws(vocabulary):
         for setting in SETTINGS
         for top in (0, random.choice([1, 5, 32]))
     ]
-    for start, drawn in zip(rows, decode(ThreadedDecoder(ToyForward(table)), rows), strict=True):
+    for start, drawn in zip(rows, decode(toy_decoder(ToyForward(table)), rows), strict=True):
         positions = range(start.position, start.position + 3)
         inputs = [start.token, drawn[0].token, drawn[1].token]
         logits = torch.stack([table_row(table, *at) for at in zip(inputs, positions, strict=True)])
@@ -92,7 +91,7 @@ def test_draws_follow_the_exact_distribution(setting):
     table = torch.full((1, RAGGED), -math.inf)
     table[0, tokens] = torch.tensor(list(logits.values()))
     rows = [row(remaining=1000, seed=seed, **setting) for seed in range(COLUMNS)]
-    drawn = decode(ThreadedDecoder(ToyForward(table)), rows)
+    drawn = decode(toy_decoder(ToyForward(table)), rows)
     counts = Counter(sampled.token for samples in drawn for sampled in samples)
 
     exact = exact_distribution(logits, **setting)
@@ -105,7 +104,7 @@ def test_draws_follow_the_exact_distribution(setting):
 
 @pytest.mark.gpu
 def test_a_seeded_row_gives_the_same_bits_wherever_it_stands():
-    decoder = ThreadedDecoder(ToyForward(random_logits(7, NORTH)))
+    decoder = toy_decoder(ToyForward(random_logits(7, NORTH)))
     seeded = row(remaining=20, temperature=1.0, top_p=0.9, seed=2**63 + 5, top_logprobs=3)
     (alone,) = decode(decoder, [seeded])
     assert len({sampled.token for sampled in alone}) > 10
@@ -119,7 +118,7 @@ def test_a_seeded_row_gives_the_same_bits_wherever_it_stands():
 def test_ties_go_to_the_lowest_token_and_masked_tokens_are_not_ranked():
     table = torch.full((1, RAGGED), -math.inf)
     table[0, [RAGGED - 1, 32_768, 2_049, 9]] = torch.tensor([0.0, 0.0, -0.0, -1.0])
-    ((sampled,),) = decode(ThreadedDecoder(ToyForward(table)), [row(top_logprobs=8)])
+    ((sampled,),) = decode(toy_decoder(ToyForward(table)), [row(top_logprobs=8)])
     assert sampled.token == 2_049
     assert sampled.logprob == pytest.approx(-math.log(3 + math.exp(-1)), abs=1e-5)
     assert [token for token, _ in sampled.top] == [2_049, 32_768, RAGGED - 1, 9]
@@ -132,7 +131,7 @@ def test_a_row_with_bad_logits_ends_alone(place, bad):
     table[:, 0] = 100  # So the token is always 0, and the position alone picks the logits.
     table_row(table, 0, 52)[place] = bad
     rows = [row(0, position, 10, temperature=1.0, top_k=4) for position in (50, 0)]
-    non_finite, healthy = decode(ThreadedDecoder(ToyForward(table)), rows, count=13)
+    non_finite, healthy = decode(toy_decoder(ToyForward(table)), rows, count=13)
     assert [math.isnan(sampled.logprob) for sampled in non_finite] == [False, False, True]
     assert non_finite[-1].token == 0
     assert [math.isnan(sampled.logprob) for sampled in healthy] == [False] * 10
@@ -144,7 +143,7 @@ def test_random_schedules_lose_and_repeat_no_token(seed, width):
     table = random_logits(61, RAGGED)
     table[:, :100] += 30  # Keeps the tokens among those that the schedule may stop on.
     best = table.argmax(1).tolist()
-    decoder = ThreadedDecoder(ToyForward(table, max_columns=width, max_positions=[1, 8][seed % 2]))
+    decoder = toy_decoder(ToyForward(table, max_columns=width, max_positions=[1, 8][seed % 2]))
     assert decoder.max_columns == width
     check_random_schedule(decoder, lambda *at: table_row(best, *at), Random(seed), 100, POOL_PAGES)
 
@@ -152,7 +151,7 @@ def test_random_schedules_lose_and_repeat_no_token(seed, width):
 @pytest.mark.gpu
 def test_decoding_waits_for_earlier_work_on_pytorch_s_stream():
     toy = ToyForward(torch.zeros(1, TINY))
-    decoder = ThreadedDecoder(toy)
+    decoder = toy_decoder(toy)
     with torch.cuda.stream(torch.cuda.Stream()):
         toy.table[0, 4].fill_(1)  # Loading a kernel may wait for the GPU, so load this one first.
         torch.cuda._sleep(100_000_000)
@@ -163,11 +162,10 @@ def test_decoding_waits_for_earlier_work_on_pytorch_s_stream():
 TRAP = f"""
 import torch
 from decode.driving import decode, row
-from decode.toy import ToyForward
-from mk_runtime.decode.threaded import ThreadedDecoder
+from decode.toy import ToyForward, toy_decoder
 from mk_runtime.errors import DeviceFault
 
-decoder = ThreadedDecoder(ToyForward(torch.zeros(1, {TINY}), trap_position=5))
+decoder = toy_decoder(ToyForward(torch.zeros(1, {TINY}), trap_position=5))
 try:
     decode(decoder, [row(remaining=10)])
 except DeviceFault as fault:

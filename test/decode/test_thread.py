@@ -16,13 +16,13 @@ import pytest
 
 from decode.driving import as_mask, check_random_schedule, collect, decode, expected_tokens, row
 from mk_frontend import messages
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
-from mk_runtime.decode import _service, interface
+from mk_runtime.decode import _service
 from mk_runtime.decode.device import DeviceLimits
-from mk_runtime.decode.threaded import DeviceDecoder
+from mk_runtime.decode.threaded import ThreadedDecoder
 from mk_runtime.errors import DeviceFault
 from mk_runtime.jit import SOURCES
 from mk_runtime.sampling.params import Penalties, Sampled
+from mk_runtime.sizes import MAX_POSITIONS, PAGE_TOKENS
 
 HERE = Path(__file__).parent
 COMPILE = ["c++", "-std=c++20", "-pthread", f"-I{SOURCES}"]
@@ -38,7 +38,7 @@ class FakeDevice:
     def __init__(self, library, seed=0, failing_step=-1, sliding=True, positions=1):
         self.library = library
         self.address = library.open_fake(seed, failing_step, sliding)
-        pages = ByPool(POOL_PAGES, POOL_PAGES * sliding)
+        pages = [POOL_PAGES] * (1 + sliding)
         self.limits = DeviceLimits(8, VOCABULARY, TABLE_PAGES, pages, positions)
         self.closed = 0
 
@@ -62,7 +62,7 @@ def start(tmp_path_factory):
 
     def start(**options):
         device = FakeDevice(library, **options)
-        return DeviceDecoder(device), device
+        return ThreadedDecoder(device), device
 
     return start
 
@@ -73,7 +73,7 @@ def tokens(samples):
 
 def test_constants_match_the_interface_and_the_request_gate():
     assert _service.PAGE_TOKENS == PAGE_TOKENS
-    assert _service.MAX_POSITIONS == interface.MAX_POSITIONS
+    assert _service.MAX_POSITIONS == MAX_POSITIONS
     assert _service.MAX_STOP_TOKENS == messages.MAX_STOP_TOKENS
     assert _service.MAX_TOP_LOGPROBS == messages.MAX_TOP_LOGPROBS
     assert _service.MAX_SCORED_TOKENS == messages.MAX_SCORED_TOKENS
@@ -169,26 +169,26 @@ def test_the_launch_narrows_as_trailing_rows_end(start):
 
 def test_the_batch_waits_until_both_pools_have_the_page(start):
     decoder, _ = start()
-    decoder.resume([row(position=60, remaining=10, pages=ByPool([5], [6])), row(remaining=10)])
+    decoder.resume([row(position=60, remaining=10, pages=[[5], [6]]), row(remaining=10)])
     emitted = collect(decoder, 8)
-    decoder.grant(0, ByPool([7], []))
+    decoder.grant(0, [[7], []])
     assert (len(emitted), decoder.poll(0.02)) == (8, [])
-    decoder.grant(0, ByPool((), (8,)))
+    decoder.grant(0, [(), (8,)])
     emitted += collect(decoder, 12)
-    whole = row(position=60, remaining=10, pages=ByPool([5, 7], [6, 8]))
+    whole = row(position=60, remaining=10, pages=[[5, 7], [6, 8]])
     assert [s.token for index, s in emitted if index == 0] == expected_tokens(whole, next_token)
 
 
 def test_a_pool_without_layers_needs_no_pages(start):
     decoder, _ = start(sliding=False)
-    only = row(remaining=100, pages=ByPool([3, 4], []))
+    only = row(remaining=100, pages=[[3, 4], []])
     assert tokens(*decode(decoder, [only])) == expected_tokens(only, next_token)
 
 
 def test_a_row_runs_to_the_last_position_and_spare_pages_are_dropped(start):
     decoder, _ = start()
     pages = [2] * (TABLE_PAGES + 3)
-    last = row(position=CONTEXT - 5, remaining=5, pages=ByPool(pages, pages))
+    last = row(position=CONTEXT - 5, remaining=5, pages=[pages, pages])
     assert tokens(*decode(decoder, [last])) == expected_tokens(last, next_token)
 
 
@@ -217,8 +217,8 @@ def test_a_row_runs_to_the_last_position_and_spare_pages_are_dropped(start):
         ([row(penalties=Penalties(1, counts=Counter([-1])))], "vocabulary"),
         ([row(penalties=Penalties(bias={1: math.nan}))], "bias"),
         ([row(penalties=Penalties(repetition_penalty=0))], "penalty"),
-        ([row(), row(pages=ByPool([1], [POOL_PAGES]))], "Row 1 has a page"),
-        ([row(pages=ByPool([-1], [1]))], "page"),
+        ([row(), row(pages=[[1], [POOL_PAGES]])], "Row 1 has a page"),
+        ([row(pages=[[-1], [1]])], "page"),
         ([row()] * 9, "widest"),
     ],
 )
@@ -232,12 +232,12 @@ def test_a_bad_batch_is_refused_before_the_device_sees_it(start, rows, cause):
 
 def test_a_bad_grant_changes_nothing(start):
     decoder, _ = start()
-    decoder.resume([row(pages=ByPool([], []))])
+    decoder.resume([row(pages=[[], []])])
     with pytest.raises(ValueError, match="not in the batch"):
-        decoder.grant(1, ByPool([1], [1]))
+        decoder.grant(1, [[1], [1]])
     with pytest.raises(ValueError, match="outside its pool"):
-        decoder.grant(0, ByPool([9], [POOL_PAGES]))
-    decoder.grant(0, ByPool([2], [3]))
+        decoder.grant(0, [[9], [POOL_PAGES]])
+    decoder.grant(0, [[2], [3]])
     assert collect(decoder, 1)[0][1].token == next_token(1, 0, 2, 3)
 
 
@@ -263,8 +263,8 @@ def test_a_fault_follows_the_good_tokens_and_is_final(start):
 
 def test_poll_releases_the_gil(start):
     decoder, _ = start()
-    decoder.resume([row(pages=ByPool([], []))])
-    threading.Timer(0.05, decoder.grant, (0, ByPool([1], [1]))).start()
+    decoder.resume([row(pages=[[], []])])
+    threading.Timer(0.05, decoder.grant, (0, [[1], [1]])).start()
     assert len(decoder.poll(30)) == 1
 
 

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import torch
 
-from mk_runtime.cache.pools import ByPool
+from mk_runtime.decode.device import CudaDevice
+from mk_runtime.decode.threaded import ThreadedDecoder
 from mk_runtime.jit import build_library
 
 COLUMNS, TABLE_PAGES, POOL_PAGES = 32, 64, 50
@@ -35,7 +36,7 @@ class ToyForward:
         self.page_tables = torch.zeros(2, COLUMNS, TABLE_PAGES, dtype=torch.int32).cuda()
         self.logits = torch.zeros(COLUMNS, table.shape[1]).cuda()
         pool = torch.empty(1, 2, POOL_PAGES)
-        self.pools = SimpleNamespace(tensors=ByPool(pool, pool))
+        self.pools = SimpleNamespace(tensors=[pool, pool])
         tensors = (self.tokens, self.positions, self.page_tables, self.table, self.logits)
         self._toy = Toy(
             tensors=tuple(tensor.data_ptr() for tensor in tensors),
@@ -47,3 +48,7 @@ class ToyForward:
 
 def table_row(table, token, position, full_page=1, sliding_page=1):
     return table[(token + position + full_page + 3 * sliding_page) % len(table)]
+
+
+def toy_decoder(forward):
+    return ThreadedDecoder(CudaDevice(forward))

@@ -113,11 +113,10 @@ def test_prompt_logprobs():
     tokens, expected = sequences[0], reference_logprobs(small_checkpoint(), sequences)[0]
     hidden = forward.hidden([paged.chunk(0, tokens, 0)])
     scored = score_tokens(forward.logits, hidden[:-1], tokens[1:], top_logprobs=3, token_ids=[7, 5])
-    assert [each.token for each in scored] == tokens[1:]
-    for each, row in zip(scored, expected[:-1], strict=True):
+    for next_token, each, row in zip(tokens[1:], scored, expected[:-1], strict=True):
         assert [token for token, _ in each.top] == row.topk(3).indices.tolist()
-        assert [token for token, _ in each.of_ids] == [7, 5]
-        for token, logprob in [(each.token, each.logprob), *each.top, *each.of_ids]:
+        wanted = zip([next_token, 7, 5], [each.logprob, *each.scores], strict=True)
+        for token, logprob in [*wanted, *each.top]:
             assert logprob == pytest.approx(row[token].item(), abs=1e-3)
 
 

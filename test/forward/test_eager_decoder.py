@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mk_runtime.cache.pools import ByPool, KvPools
+from mk_runtime.cache.pools import KvPools
 from mk_runtime.decode.eager import EagerDecoder
 from mk_runtime.decode.interface import Row
 from mk_runtime.forward.model import Chunk, Forward
@@ -18,7 +18,7 @@ SPEC = north_spec(3, hidden_size=32, intermediate_size=8, vocab_size=300, head_d
 
 @pytest.fixture
 def pools():
-    return KvPools.allocate(SPEC, ByPool(4, 4), torch.float32, torch.device("cpu"))
+    return KvPools.allocate(SPEC, [4, 4], torch.float32, torch.device("cpu"))
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def forward(pools):
 
 
 def row(page=1, **changes):
-    return replace(Row(5, 0, 6, frozenset(), Sampling(), ByPool([page], [page])), **changes)
+    return replace(Row(5, 0, 6, frozenset(), Sampling(), [[page], [page]]), **changes)
 
 
 def drain(decoder):
@@ -52,9 +52,9 @@ def test_the_batch_waits_for_a_page_in_each_pool(forward):
     decoder, starved = EagerDecoder(forward), row(position=62)
     decoder.resume([starved, row(3)])
     assert len(drain(decoder)) == 2 * 2
-    decoder.grant(0, ByPool([2], []))
+    decoder.grant(0, [[2], []])
     assert drain(decoder) == []
-    decoder.grant(0, ByPool([], [2]))
+    decoder.grant(0, [[], [2]])
     assert len(drain(decoder)) == 2 * 4
     assert starved.pages == ([1], [1])
 
@@ -75,7 +75,7 @@ def test_a_draw_uses_the_position_of_the_new_token(forward):
 
 def test_a_row_with_broken_logits_ends_alone(forward, pools):
     (healthy,) = decode(forward, [row(2)])
-    pools.tensors.full[:, :, 1] = math.nan
+    pools.tensors[0][:, :, 1] = math.nan
     assert decode(forward, [row(1, position=3), row(2)]) == [[0], healthy]
 
 

@@ -11,8 +11,8 @@ import torch
 
 from mk_runtime.forward.ops import plain_ops
 from mk_runtime.models.dummy import dummy_weights
-from mk_runtime.models.quantization.compressed_tensors import quantised_on_load
-from mk_runtime.models.spec import ExpertMlp, Fp8
+from mk_runtime.models.quantization.compressed_tensors import FP8_ROWS
+from mk_runtime.models.spec import Attention, ExpertMlp, Rope
 from support.paged import north_spec
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -48,16 +48,15 @@ def test_in_the_interpreter():
 )
 @pytest.mark.parametrize("normed", [False, True])
 def test_rotate_and_store(fused_ops, heads, kv_heads, size, pairing, normed):
-    spec = north_spec(num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=size)
-    spec = replace(spec, rope=replace(spec.rope, pairing=pairing))
+    mixer = Attention(heads, kv_heads, size, pairing and Rope((), pairing), qk_norm_eps=1e-6)
     slots = torch.tensor([64, 127, 255, 130, 0], device=DEVICE)
     qkv = randn(5, (heads + 2 * kv_heads) * size)
     cos_sin = randn(5, 2, size // 2).float() if pairing else None
     qk_norm = randn(2, size) / 2 if normed else None
     expected_cache = randn(2, 4, kv_heads, 64, size)
     cache = expected_cache.clone()
-    expected = plain_ops.rotate_and_store(spec, qkv, qk_norm, cos_sin, slots, *expected_cache)
-    assert_close(fused_ops.rotate_and_store(spec, qkv, qk_norm, cos_sin, slots, *cache), expected)
+    expected = plain_ops.rotate_and_store(mixer, qkv, qk_norm, cos_sin, slots, *expected_cache)
+    assert_close(fused_ops.rotate_and_store(mixer, qkv, qk_norm, cos_sin, slots, *cache), expected)
     assert_close(cache, expected_cache)
 
 
@@ -107,7 +106,9 @@ def test_add_experts(fused_ops, monkeypatch, tokens, top_k, hidden, width, fp8):
     monkeypatch.setattr(fused_ops, "_TOKEN_BLOCK", 64)
     spec = north_spec(2, hidden_size=hidden, intermediate_size=width, num_experts=12, vocab_size=8)
     if fp8:
-        spec = replace(quantised_on_load(spec), fp8=Fp8(False, activations=fp8 == "activations"))
+        format = replace(FP8_ROWS, quantises_inputs=fp8 == "activations")
+        formats = dict.fromkeys(["gate_up", "down"], format)
+        spec = replace(spec, layers=[replace(each, formats=formats) for each in spec.layers])
     layer = dummy_weights(spec, DTYPE, DEVICE).layers[1]
     layer.down.store(randn(*layer.down.shape) * randn(12, hidden, 1) * 0.3 / width**0.5)
     liking = torch.rand(tokens, 12, device=DEVICE)
@@ -115,8 +116,8 @@ def test_add_experts(fused_ops, monkeypatch, tokens, top_k, hidden, width, fp8):
     scores, chosen = liking.topk(top_k)
     normed, expected = randn(tokens, hidden), randn(tokens, hidden)
     before, residual = expected.clone(), expected.clone()
-    plain_ops.add_experts(spec, expected, normed, layer, chosen.int(), scores)
-    fused_ops.add_experts(spec, residual, normed, layer, chosen.int(), scores)
+    plain_ops.add_experts(expected, normed, layer, chosen.int(), scores)
+    fused_ops.add_experts(residual, normed, layer, chosen.int(), scores)
     if quantises:  # Three bits of mantissa, twice over.
         assert 0.01 < (residual - expected).norm() / (expected - before).norm() < 0.08
     else:

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 
-from mk_runtime.cache.pools import ByPool
+from mk_runtime.cache.groups import cache_groups
 from mk_runtime.forward import backends
 from mk_runtime.forward.attention.paged import FlashAttention, faster_backend
 from mk_runtime.forward.attention.plain import PlainAttention
@@ -46,7 +46,7 @@ def worst_row_error(found, expected):
     ],
 )
 def test_the_choice_of_backend_agrees_with_an_h100(new, cached, window, measured_faster):
-    chunk = Chunk([0] * new, cached, ByPool([], []))
+    chunk = Chunk([0] * new, cached, [[], []])
     assert faster_backend([chunk], window, heads=32, sms=132) == measured_faster
 
 
@@ -55,7 +55,7 @@ def test_without_nvcc_attention_is_plain_and_the_log_says_so(monkeypatch, caplog
     monkeypatch.setattr(shutil, "which", lambda name: None)
     uncached = backends._can_compile_flashinfer.__wrapped__
     monkeypatch.setattr(backends, "_can_compile_flashinfer", uncached)
-    attention = backends.choose_attention(SPEC, torch.bfloat16, CUDA, plain=False)
+    attention = backends.choose_attention(cache_groups(SPEC, torch.bfloat16), CUDA, plain=False)
     assert [type(each) for each in attention.values()] == [PlainAttention] * 2
     assert "needs nvcc" in caplog.text
 
@@ -84,8 +84,8 @@ def test_attention(backend, window, spans):
         for chunk in chunks:
             cache[chunk.pages[sliding][-1], :, (chunk.end - 1) % 64 + 1 :] = torch.nan
     queries = 2 * torch.randn(sum(new for _, new in spans), 32, 128, device=CUDA).bfloat16()
-    flash = FlashAttention(spec, sliding, torch.bfloat16, CUDA)
-    plain = PlainAttention(spec, sliding, CUDA)
+    flash = FlashAttention(paged.pools.groups[sliding], int(sliding), CUDA)
+    plain = PlainAttention(paged.pools.groups[sliding], int(sliding), CUDA)
     flash.plan(chunks, backend)
     plain.plan(chunks)
     assert worst_row_error(flash(queries, keys, values), plain(queries, keys, values)) < 0.01
@@ -131,7 +131,7 @@ def test_the_other_families_and_fp8(name):
     error = worst_row_error(found, plain.hidden(chunks, Routing(forced=routing.chosen)))
     print(f"worst row's error: {error:.4f}")
     # Only the fused experts round their inputs to FP8, which keeps three bits of mantissa.
-    assert error < (0.15 if spec.fp8 else 0.04)
+    assert error < (0.15 if spec.quantization else 0.04)
 
 
 @pytest.mark.gpu

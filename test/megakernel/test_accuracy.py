@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mk_runtime.megakernel.geometry import MAX_COLUMNS
 from mk_runtime.megakernel.tools.synthetic import load_batch, only_experts
+from mk_runtime.sizes import MAX_COLUMNS
 from support.kernel_bench import Bench
 from support.kernel_rig import FIVE_LAYERS, relative_errors
 
@@ -80,7 +80,7 @@ def test_routing_takes_the_top_experts(bench, batch, layer):
 def test_a_column_of_nans_leaves_the_others_alone(bench):
     healthy = next(bench.decode([0, 6, 2], 1, forced_layers=0))
     keys, _ = bench.rig.pools.layer(0)
-    page = bench.rig.contexts[6].pages.full[0]
+    page = bench.rig.contexts[6].pages[0][0]
     saved = keys[page].clone()
     keys[page] = torch.nan
     logits = next(bench.decode([0, 6, 2], 1, forced_layers=0))

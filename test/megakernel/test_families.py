@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mk_runtime.megakernel.geometry import MAX_COLUMNS
+from mk_runtime.sizes import MAX_COLUMNS
 from support.kernel_bench import Bench
 from support.kernel_rig import OTHERS
 

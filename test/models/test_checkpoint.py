@@ -61,7 +61,7 @@ def test_tensors_arrive_whole_through_a_small_buffer(folder, monkeypatch, device
     rewrite(folder, tensors)
     places = named_places(read_spec(folder), load(folder, torch.bfloat16, device), tensors)
     assert places.keys() == tensors.keys()
-    assert all(places[name].cpu().equal(each.bfloat16()) for name, each in tensors.items())
+    assert all(places[name].values.cpu().equal(each.bfloat16()) for name, each in tensors.items())
 
 
 def test_fused_experts_load_like_separate_ones(folder):

@@ -38,8 +38,8 @@ def test_yarn_raises_the_context_as_qwen_documents_it():
 def test_north():
     spec = spec_from_config(NORTH)
     layers = list(enumerate(spec.layers))
-    assert [index for index, layer in layers if not layer.sliding] == list(range(0, 49, 4))
-    assert [index for index, layer in layers if not layer.rotary] == list(range(4, 49, 4))
+    assert [index for index, layer in layers if not layer.mixer.window] == list(range(0, 49, 4))
+    assert [index for index, layer in layers if not layer.mixer.rope] == list(range(4, 49, 4))
     experts = ExpertMlp(768, 128, 8, "sigmoid", renormalise=False)
     assert [layer.mlp for layer in spec.layers] == [DenseMlp(3072)] + [experts] * 48
     assert (spec.window, spec.norm_eps, spec.tied_head, spec.logit_scale) == (4096, 1e-6, True, 1)

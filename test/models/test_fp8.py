@@ -11,7 +11,7 @@ from mk_runtime.models import checkpoint
 from mk_runtime.models.bandwidth import BANDWIDTH, step_bytes, uniform_distinct_experts
 from mk_runtime.models.config import read_spec, spec_from_config
 from mk_runtime.models.loader.memory import weight_bytes
-from mk_runtime.models.weights import FP8
+from mk_runtime.models.quantization.fp8_rows import FP8
 from support.checkpoints import fp8_checkpoints, small_checkpoint
 from support.paged import NORTH, all_tensors, fp8_scheme
 

@@ -11,8 +11,7 @@ import torch
 from mk_frontend.messages import Generate
 from mk_frontend.options import Options
 from mk_runtime.cache.block_tables import PagedCache
-from mk_runtime.cache.pools import PAGE_TOKENS
-from mk_runtime.cache.sizing import page_bytes
+from mk_runtime.cache.groups import cache_groups
 from mk_runtime.errors import StartupError
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.loader.memory import weight_bytes
@@ -21,9 +20,11 @@ from mk_runtime.runner.placement import Placement
 from mk_runtime.sampling.params import Sampled
 from mk_runtime.scheduler.loop import Scheduler
 from mk_runtime.scheduler.prefill_budget import PrefillCost, PrefillPacer
+from mk_runtime.sizes import PAGE_TOKENS
 
 CONFIG = Path(__file__).parents[1] / "data" / "north-mini-code.json"
 NORTH = spec_from_config(json.loads(CONFIG.read_text()))
+GROUPS = cache_groups(NORTH, torch.bfloat16)
 H100 = Placement(torch.device("cuda"), torch.bfloat16, "megakernel")
 TOTAL = int(79.2 * GIB)
 WEIGHTS = weight_bytes(NORTH, torch.bfloat16)
@@ -49,7 +50,7 @@ class Server:
         self.now = 0.0
         self.outputs = defaultdict(list)
         self.batch_sizes = []
-        self.cache = PagedCache(pools(), NORTH.window)
+        self.cache = PagedCache(GROUPS, pools())
         pacer = PrefillPacer(PrefillCost(NORTH), 8192, lambda: self.now)
         self.scheduler = Scheduler(self.cache, self, self, pacer, 500_000, self.send, None, 32)
 
@@ -110,11 +111,11 @@ def test_four_long_conversations_stay_warm_without_their_reasoning():
 
 
 def test_flags_size_the_pools():
-    assert pools(max_total_tokens=100_000).full == 100_000 // PAGE_TOKENS
+    assert pools(max_total_tokens=100_000)[0] == 100_000 // PAGE_TOKENS
     assert pools(max_total_tokens=64_000, swa_full_tokens_ratio=0.25) == (1000, 250)
     for flags in ({}, {"swa_full_tokens_ratio": 0.5}):
         pages = pools(mem_fraction_static=0.8, **flags)
-        pool_bytes = np.dot(np.add(pages, 1), page_bytes(NORTH, 2))
+        pool_bytes = np.dot(np.add(pages, 1), [group.page_bytes for group in GROUPS])
         assert 0.799 < (WEIGHTS + pool_bytes) / TOTAL <= 0.8
     assert pools(mem_fraction_static=1.0) == pools()
 

@@ -5,17 +5,18 @@ import random
 import pytest
 
 from mk_frontend.messages import Aborted, Failed, ReachedLength, Rejected, Stopped
-from mk_runtime.cache.sizing import least_sliding_pages
-from support.toy_scheduler import POISON, VOCABULARY, Bench, text
+from mk_runtime.cache.groups import cache_groups
+from support.toy_scheduler import POISON, VOCABULARY, Bench, text, toy_spec
 
 
 class Traffic:
     def __init__(self, seed, positions=1):
         self.random = pick = random.Random(seed)
         window = pick.choice([None, 1, 64, 65, 100, 100, 150, 260])
+        least_pages = cache_groups(toy_spec(window), None)[-1].least_pages if window else 0
         self.bench = Bench(
             full=pick.choice([7, 10, 13, 16, 40]),
-            sliding=max(1, least_sliding_pages(window) + pick.choice([-1, 0, 0, 1, 3, 8, 40])),
+            sliding=max(1, least_pages + pick.choice([-1, 0, 0, 1, 3, 8, 40])),
             window=window,
             chunk=pick.choice([17, 64, 150, 1000]),
             rows=pick.choice([1, 3, 8, 8]),

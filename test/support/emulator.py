@@ -74,7 +74,10 @@ def aligned(weights):
 
     def move_layer(layer):
         matrices = {name: each for name, each in vars(layer).items() if isinstance(each, Matrix)}
-        moved = {name: Matrix(move(each.values), each.scales) for name, each in matrices.items()}
+        moved = {
+            name: dataclasses.replace(each, values=move(each.values))
+            for name, each in matrices.items()
+        }
         return dataclasses.replace(layer, **moved)
 
     layers = tuple(map(move_layer, weights.layers))

@@ -151,7 +151,7 @@ def _serve(folder, flags):
     from mk_runtime.cache.block_tables import PagedCache
     from mk_runtime.decode.eager import EagerDecoder
     from mk_runtime.errors import DeviceFault
-    from mk_runtime.scheduler import process
+    from mk_runtime.runner.model_runner import ModelRunner
 
     def inject(owner, method, faults):
         sound = getattr(owner, method)
@@ -173,7 +173,7 @@ def _serve(folder, flags):
     detokenizing = {"detokenizer bug": bug, "detokenizer hang": _hang}
     inject(DetokenizerManager, "handle_batch_token_id_out", detokenizing)
     inject(CheckedManager, "_handle_batch_output", {"tokenizer bug": bug, "HTTP hang": _hang})
-    inject(process, "_load_model", {"slow start": _wait_in_start_up(folder)})
+    inject(ModelRunner, "_load_weights", {"slow start": _wait_in_start_up(folder)})
     inject(ZmqLink, "receive", {"leaks": _leak_memory})
     release = PagedCache.release
     lost = []

@@ -2,9 +2,9 @@
 
 import torch
 
-from mk_runtime.megakernel.geometry import MAX_COLUMNS
 from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.megakernel.tools.synthetic import load_batch, only_experts, place_drafts
+from mk_runtime.sizes import MAX_COLUMNS
 from support.emulator import aligned
 from support.kernel_rig import Rig, relative_errors
 

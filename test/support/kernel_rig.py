@@ -5,12 +5,12 @@ import importlib
 
 import torch
 
-from mk_runtime.cache.pools import PAGE_TOKENS
 from mk_runtime.megakernel.geometry import Geometry
 from mk_runtime.megakernel.tools.synthetic import make_contexts, pages_needed, random_pools
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights
-from mk_runtime.models.loader.tensor_names import SCALE, named_places
+from mk_runtime.models.loader.tensor_names import named_places
+from mk_runtime.sizes import PAGE_TOKENS
 from support.paged import NORTH, fp8_scheme, real_config
 
 FIVE_LAYERS = NORTH | {"num_hidden_layers": 5, "layer_types": NORTH["layer_types"][:5]}
@@ -82,13 +82,13 @@ class Rig:
 
     def forget_new_tokens(self, sequences=None):
         """Poisons every KV row that a step has no business reading before it has written it."""
-        for sliding, pool in enumerate(self.pools.tensors):
+        for group, pool in enumerate(self.pools.tensors):
             pool[:, :, 0] = torch.nan
             for index in range(len(self.contexts)) if sequences is None else sequences:
                 context = self.contexts[index]
                 page, offset = divmod(context.length, PAGE_TOKENS)
-                pool[:, :, context.pages[sliding][page], :, offset:] = torch.nan
-                pool[:, :, context.pages[sliding][page + 1 :]] = torch.nan
+                pool[:, :, context.pages[group][page], :, offset:] = torch.nan
+                pool[:, :, context.pages[group][page + 1 :]] = torch.nan
 
     @torch.no_grad()
     def transformers(self, sequence, dtype, forced=None):
@@ -96,9 +96,9 @@ class Rig:
         from transformers import DynamicCache
 
         model, context, cache = self._model(dtype), self.contexts[sequence], DynamicCache()
-        for index, layer in enumerate(self.spec.layers):
+        for index in range(len(self.spec.layers)):
             keys, values = (
-                plane[context.pages[layer.sliding]].transpose(0, 1).flatten(1, 2)
+                plane[context.pages[self.pools.place(index)[0]]].transpose(0, 1).flatten(1, 2)
                 for plane in self.pools.layer(index)
             )
             # Released pages are NaN, which a mask would not hide.
@@ -145,11 +145,7 @@ class Rig:
             with torch.device("meta"):
                 model = model_class(config)
             places = named_places(self.spec, self.weights, set(model.state_dict()))
-            state = {
-                name: (tensor.float() * places.get(name + SCALE, 1)).to(dtype)
-                for name, tensor in places.items()
-                if not name.endswith(SCALE)
-            }
+            state = {name: place.dequantised().to(dtype) for name, place in places.items()}
             state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
             model.load_state_dict(state, assign=True)
             model.model.rotary_emb = type(model.model.rotary_emb)(config).to(self.device)

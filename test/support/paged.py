@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool, KvPools
-from mk_runtime.forward.batch import Chunk, first_visible, pages_before
+from mk_runtime.cache.pools import KvPools
+from mk_runtime.forward.batch import Chunk, first_visible
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.weights import Matrix
+from mk_runtime.sizes import PAGE_TOKENS, pages_for
 
 
 def real_config(name):
@@ -42,7 +43,7 @@ def north_spec(layers=49, **overrides):
 
 def all_tensors(weights):
     parts = (each for layer in weights.layers for each in vars(layer).values())
-    tensors = (vars(each).values() if isinstance(each, Matrix) else [each] for each in parts)
+    tensors = (each.tensors.values() if isinstance(each, Matrix) else [each] for each in parts)
     layers = [each for group in tensors for each in group if each is not None]
     return [weights.embedding, *layers, weights.final_norm, weights.head]
 
@@ -56,20 +57,16 @@ class PagedSequences:
     """The pools start as NaN, so that reading any slot that was not written spoils the result."""
 
     def __init__(self, spec, lengths, dtype=torch.float32, device="cpu"):
-        counts = [pages_before(length) for length in lengths]
+        counts = [pages_for(length) for length in lengths]
         total = sum(counts)
-        self.pools = KvPools.allocate(
-            spec, ByPool(total + 1, total + 1), dtype, torch.device(device)
-        )
+        self.pools = KvPools.allocate(spec, [total + 1, total + 1], dtype, torch.device(device))
         for pool in self.pools.tensors:
             pool.fill_(torch.nan)
         free = [iter(random.Random(seed).sample(range(1, total + 1), total)) for seed in (0, 1)]
-        self.tables = [
-            ByPool(*([next(pages) for _ in range(count)] for pages in free)) for count in counts
-        ]
+        self.tables = [[[next(pages) for _ in range(count)] for pages in free] for count in counts]
 
     def chunk(self, sequence, tokens, start):
         """With the pages behind the window released, as the scheduler would leave them."""
         full, sliding = self.tables[sequence]
         released = first_visible(start, self.pools.spec.window) // PAGE_TOKENS
-        return Chunk(tokens, start, ByPool(full, [0] * released + sliding[released:]))
+        return Chunk(tokens, start, [full, [0] * released + sliding[released:]])

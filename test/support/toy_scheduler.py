@@ -15,14 +15,15 @@ import torch
 
 from mk_frontend.messages import Generate
 from mk_runtime.cache.block_tables import PagedCache
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool, KvPools
+from mk_runtime.cache.pools import KvPools
 from mk_runtime.decode.eager import EagerDecoder
-from mk_runtime.models.spec import DenseMlp, LayerSpec, ModelSpec, Rope
+from mk_runtime.models.spec import Attention, DenseMlp, LayerSpec, ModelSpec
 from mk_runtime.sampling.params import Sampling
 from mk_runtime.sampling.sampler import sample
 from mk_runtime.scheduler.loop import Scheduler
 from mk_runtime.scheduler.prefill import Prefiller
 from mk_runtime.scheduler.prefill_budget import PrefillCost, PrefillPacer
+from mk_runtime.sizes import PAGE_TOKENS
 from mk_runtime.speculative.lengths import DraftPolicy
 
 VOCABULARY = 16
@@ -98,11 +99,9 @@ def cold_run(params, window, max_context=math.inf):
 
 
 def toy_spec(window):
-    layers = [LayerSpec(DenseMlp(1), False, sliding) for sliding in {False, bool(window)}]
-    rope = Rope((), "halves")
-    return ModelSpec(
-        "toy", VOCABULARY, 1, 1, 1, 1, tuple(layers), "parallel", 0, rope, window, True, 1, 10**6
-    )
+    mixers = [Attention(1, 1, 1, None, each) for each in dict.fromkeys([None, window])]
+    layers = tuple(LayerSpec(mixer, DenseMlp(1)) for mixer in mixers)
+    return ModelSpec("toy", VOCABULARY, 1, layers, "parallel", 0, True, 1, 10**6)
 
 
 class ToyForward:
@@ -131,7 +130,7 @@ class ToyForward:
     def _write(self, chunk):
         assert len(chunk.tokens) > 0
         page, slot = divmod(chunk.start - 1, PAGE_TOKENS)
-        before = self._kv[0][chunk.pages.full[page], slot] if chunk.start else 0.0
+        before = self._kv[0][chunk.pages[0][page], slot] if chunk.start else 0.0
         pages, slots = np.divmod(np.arange(chunk.start, chunk.end), PAGE_TOKENS)
         for pool, table in zip(self._kv, chunk.pages, strict=False):
             targets = np.array(table)[pages]
@@ -194,12 +193,12 @@ class WatchedDecoder:
         assert self.parked and rows and all(row.remaining > 0 for row in rows)
         self.parked = False
         self.batch_sizes.append(len(rows))
-        self._tables = [(row.pages.full, list(row.pages.full)) for row in rows]
+        self._tables = [(row.pages[0], list(row.pages[0])) for row in rows]
         self._decoder.resume(rows)
 
     def grant(self, row, pages):
         assert not self.parked
-        self._tables[row][1].extend(pages.full)
+        self._tables[row][1].extend(pages[0])
         self._decoder.grant(row, pages)
 
     def allow(self, row, mask):
@@ -212,7 +211,7 @@ class WatchedDecoder:
 
     def poll(self, timeout):
         assert not self.parked
-        assert all(leased == in_use for leased, in_use in self._tables), "A page in use has moved."
+        assert all(held == in_use for held, in_use in self._tables), "A page in use has moved."
         self._on_poll()
         return self._decoder.poll(0)
 
@@ -274,8 +273,8 @@ class Bench:
         self.params = {}
         self.answers = defaultdict(Answer)
         spec = toy_spec(window)
-        capacity = ByPool(full, sliding if window else 0)
-        pages = ByPool(capacity.full + 1, capacity.sliding + 1)
+        capacity = [full, sliding] if window else [full]
+        pages = [count + 1 for count in capacity]
         pools = KvPools.allocate(spec, pages, torch.float64, torch.device("cpu"))
         self.forward = ToyForward(pools)
         self.forward.on_prefill = self._on_prefill
@@ -287,7 +286,7 @@ class Bench:
                 self.forward, columns, positions, seed=run_ahead
             )
         self.decoder = WatchedDecoder(decoder, self._on_poll)
-        self.cache = PagedCache(capacity, window, reuse)
+        self.cache = PagedCache(pools.groups, capacity, reuse)
         pacer = PrefillPacer(PrefillCost(spec), chunk, lambda: self.now)
         prefiller = Prefiller(self.forward, pools)
         drafts = DraftPolicy(positions, {1: 1.0, columns: 1.01}) if positions > 1 else None
@@ -334,11 +333,7 @@ class Bench:
 
     def check_pages(self):
         """Each page has exactly one owner: the free list, the cache or a request."""
-        block_tables = [request.block_table for request in self.scheduler._admission.running]
-        for pages, count in zip(
-            self.cache.all_pages(block_tables), self.cache.capacity, strict=True
-        ):
-            assert sorted(pages) == list(range(1, count + 1))
+        self.cache.check_integrity([each.table for each in self.scheduler._admission.running])
 
     def _receive(self, outputs):
         assert len({output.id for output in outputs}) == len(outputs)

@@ -43,7 +43,7 @@ struct Division {
       positions += lane_id() < rows && column < kColumns && planner.active >> column & 1;
     }
     const int position = positions ? shared().position[lane_id()] : 0;
-    first_visible = planner.layer.sliding ? position - kWindow + 1 : -kMaxPositions;
+    first_visible = planner.layer.window ? position - planner.layer.window + 1 : -kMaxPositions;
     first_page = max(0, first_visible) / kPageTokens;
     const int pages = positions ? (position + positions - 1) / kPageTokens - first_page + 1 : 0;
     end = pages;
@@ -80,8 +80,7 @@ MK_DEVICE void plan(Planner& planner) {
     columns &= columns - 1;
     const int end = from_lane(own_end, column), positions = from_lane(division.positions, column),
               first_visible = from_lane(division.first_visible, column);
-    const int* table =
-        step.page_tables + (layer.sliding * kMaxColumns + column) * step.table_length;
+    const int* table = step.page_tables + (layer.group * kMaxColumns + column) * step.table_length;
     for (int page = from_lane(own_begin, column); page < end; page += 32) {
       const int pages = min(32, end - page);
       const bool carries = page + pages < end;
@@ -97,7 +96,7 @@ MK_DEVICE void plan(Planner& planner) {
                                   .partial = partial_index(split, column),
                                   .rotary = bool(layer.rotary),
                                   .qk_norm = layer.qk_norm};
-                     job.kv = {layer.sliding, layer.key_row, layer.value_row};
+                     job.kv = {layer.group, layer.key_row, layer.value_row};
                    });
     }
   }
@@ -174,7 +173,7 @@ struct Visible {
 MK_DEVICE void append(const Step& step, const Job& job, Visible visible) {
   const int values = kConsumerWarps - 1 - warp_id();
   if (values > 1 || lane_id() >= kHeadBytes / sizeof(uint4)) return;
-  bf16* pool = job.kv.pool ? step.sliding_pool : step.full_pool;
+  bf16* pool = step.pools[job.kv.pool].base;
 #pragma unroll 1
   for (int draft_index = 0; draft_index < positions_of(job.pages); ++draft_index) {
     const int token = visible.first_staged + draft_index;

@@ -9,23 +9,21 @@ import torch
 from flashinfer import BatchPrefillWithRaggedKVCacheWrapper
 from torch import Tensor
 
-from mk_runtime.cache.pools import PAGE_TOKENS
+from mk_runtime.cache.groups import CacheGroup
 from mk_runtime.forward.batch import Chunk
 from mk_runtime.forward.ops.triton_kernels import gather_pages
 from mk_runtime.forward.ops.triton_launch import launch
-from mk_runtime.models.spec import ModelSpec
+from mk_runtime.sizes import PAGE_TOKENS
 
 
 class GatheredAttention:
     """For one sequence only: fa3's last tile would read a neighbour's values, and any NaN there."""
 
-    def __init__(
-        self, spec: ModelSpec, dtype: torch.dtype, workspace: Tensor, room_bytes: int
-    ) -> None:
-        self._spec = spec
-        page = PAGE_TOKENS, spec.kv_heads, spec.head_size
-        self.max_pages = room_bytes // (2 * math.prod(page) * dtype.itemsize)
-        self._room = workspace.new_empty(2, self.max_pages, *page, dtype=dtype).flatten(1, 2)
+    def __init__(self, group: CacheGroup, workspace: Tensor, room_bytes: int) -> None:
+        self._mixer = mixer = group.attention
+        page = PAGE_TOKENS, mixer.kv_heads, mixer.head_size
+        self.max_pages = room_bytes // (2 * math.prod(page) * group.dtype.itemsize)
+        self._room = workspace.new_empty(2, self.max_pages, *page, dtype=group.dtype).flatten(1, 2)
         self._wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD", backend="fa3")
 
     def plan(self, chunk: Chunk, pages: Sequence[int], settings: Mapping[str, Any]) -> None:
@@ -43,12 +41,12 @@ class GatheredAttention:
     def run(self, queries: Tensor, pool: tuple[Tensor, Tensor], out: Tensor) -> None:
         launch(
             gather_pages,
-            (len(self._pages), self._spec.kv_heads),
+            (len(self._pages), self._mixer.kv_heads),
             *pool,
             self._pages,
             *self._copies,
-            HEADS=self._spec.kv_heads,
-            HEAD_SIZE=self._spec.head_size,
+            HEADS=self._mixer.kv_heads,
+            HEAD_SIZE=self._mixer.head_size,
             PAGE_TOKENS=PAGE_TOKENS,
             num_warps=8,
         )

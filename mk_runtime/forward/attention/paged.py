@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool
+from mk_runtime.cache.groups import CacheGroup
 from mk_runtime.errors import StartupError
-from mk_runtime.forward.batch import Chunk, first_visible, pages_before
-from mk_runtime.models.spec import ModelSpec
+from mk_runtime.forward.batch import Chunk, first_visible
+from mk_runtime.sizes import PAGE_TOKENS, ceil_div, pages_for
 
 HEAD_SIZES = (64, 128, 256)
 _TILE_QUERIES = 128
@@ -18,42 +18,40 @@ _FA2_COST = 2.0
 """The time that fa2 takes for a query and a key, when fa3 takes 1 and both fill the GPU."""
 # fa2 splits keys only until it has two tiles an SM. Their float32 results take 35 MB at the most.
 _WORKSPACE_BYTES = 64 << 20
-_PLAN_BYTES = 30 << 20  # Each of a pool's three FlashInfer wrappers keeps 8 MiB.
-_GATHER_BYTES = ByPool(full=288 << 20, sliding=32 << 20)
+_PLAN_BYTES = 30 << 20  # Each of a group's three FlashInfer wrappers keeps 8 MiB.
+_GATHER_BYTES = {"full": 288 << 20, "sliding": 32 << 20}
 _FEWEST_GATHERED_PAGES = 32
 """A shorter sequence's pass is nearly bound by its launches, and the copy would add one."""
 
 
-def scratch_bytes(spec: ModelSpec, sliding: bool) -> int:
-    return _WORKSPACE_BYTES + _PLAN_BYTES + _gather_bytes(spec, sliding)
+def scratch_bytes(group: CacheGroup) -> int:
+    return _WORKSPACE_BYTES + _PLAN_BYTES + _gather_bytes(group)
 
 
-def _gather_bytes(spec: ModelSpec, sliding: bool) -> int:
+def _gather_bytes(group: CacheGroup) -> int:
     """Gathering has been measured only for heads of 128."""
-    return _GATHER_BYTES[sliding] if spec.head_size == 128 else 0
+    return _GATHER_BYTES[group.kind] if group.attention.head_size == 128 else 0
 
 
 class FlashAttention:
-    """The attention of one pool's layers."""
+    """The attention of one cache group's layers."""
 
-    def __init__(
-        self, spec: ModelSpec, sliding: bool, dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def __init__(self, group: CacheGroup, index: int, device: torch.device) -> None:
         # These are slow to import, and only for a GPU.
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
         from mk_runtime.forward.attention.gathered import GatheredAttention
 
-        self._spec = spec
-        self._sliding = sliding
-        self._window = spec.window if sliding else None
+        self._mixer = mixer = group.attention
+        self._group = index
+        self._window = mixer.window
         self._settings = {
-            "num_qo_heads": spec.query_heads,
-            "num_kv_heads": spec.kv_heads,
-            "head_dim_qk": spec.head_size,
+            "num_qo_heads": mixer.query_heads,
+            "num_kv_heads": mixer.kv_heads,
+            "head_dim_qk": mixer.head_size,
             "causal": True,
             "window_left": -1 if self._window is None else self._window - 1,
-            "q_data_type": dtype,
+            "q_data_type": group.dtype,
         }
         self._sms = torch.cuda.get_device_properties(device).multi_processor_count
         workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
@@ -61,7 +59,7 @@ class FlashAttention:
             backend: BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
             for backend in ("fa2", "fa3")
         }
-        self._gathered = GatheredAttention(spec, dtype, workspace, _gather_bytes(spec, sliding))
+        self._gathered = GatheredAttention(group, workspace, _gather_bytes(group))
         self._planned = self._wrappers["fa2"]
         self._plan_uploaded = torch.cuda.Event()
 
@@ -70,8 +68,10 @@ class FlashAttention:
         table = [0] * _FEWEST_GATHERED_PAGES
         backends = [*self._wrappers, *(["gathered"] if self._can_gather(len(table)) else [])]
         for backend, tokens in product(backends, (1, 4, 32, 128)):
-            chunk = Chunk([0] * tokens, len(table) * PAGE_TOKENS - tokens, ByPool(table, table))
-            queries = keys.new_zeros(tokens, self._spec.query_heads, self._spec.head_size)
+            chunk = Chunk(
+                [0] * tokens, len(table) * PAGE_TOKENS - tokens, [table] * (self._group + 1)
+            )
+            queries = keys.new_zeros(tokens, self._mixer.query_heads, self._mixer.head_size)
             try:
                 self.plan([chunk], backend)  # The first plan compiles.
             except (RuntimeError, OSError) as error:
@@ -82,7 +82,7 @@ class FlashAttention:
             self(queries, keys, values)
 
     def plan(self, chunks: Sequence[Chunk], backend: str | None = None) -> None:
-        tables = [visible_pages(chunk, self._sliding, self._window) for chunk in chunks]
+        tables = [visible_pages(chunk, self._group, self._window) for chunk in chunks]
         backend = backend or self._choose_backend(chunks, len(tables[0]))
         # Each plan goes through one pinned buffer, which the last upload may still be reading.
         self._plan_uploaded.synchronize()
@@ -95,7 +95,7 @@ class FlashAttention:
         self._plan_uploaded.record()
 
     def _choose_backend(self, chunks: Sequence[Chunk], pages: int) -> str:
-        backend = faster_backend(chunks, self._window, self._spec.query_heads, self._sms)
+        backend = faster_backend(chunks, self._window, self._mixer.query_heads, self._sms)
         gathers = backend == "fa3" and len(chunks) == 1 and self._can_gather(pages)
         return "gathered" if gathers else backend
 
@@ -118,10 +118,10 @@ class FlashAttention:
         return output
 
 
-def visible_pages(chunk: Chunk, sliding: bool, window: int | None) -> Sequence[int]:
+def visible_pages(chunk: Chunk, group: int, window: int | None) -> Sequence[int]:
     """FlashInfer aligns its masks with the last key, so released pages can simply be left out."""
     first_page = first_visible(chunk.start, window) // PAGE_TOKENS
-    return chunk.pages[sliding][first_page : pages_before(chunk.end)]
+    return chunk.pages[group][first_page : pages_for(chunk.end)]
 
 
 def faster_backend(chunks: Sequence[Chunk], window: int | None, heads: int, sms: int) -> str:
@@ -131,7 +131,7 @@ def faster_backend(chunks: Sequence[Chunk], window: int | None, heads: int, sms:
         queries = len(chunk.tokens)
         keys = min(chunk.start + (queries + 1) / 2, window or chunk.end)
         longest = max(longest, _TILE_QUERIES * keys)
-        padded_work += -(-queries // _TILE_QUERIES) * _TILE_QUERIES * keys * heads
+        padded_work += ceil_div(queries, _TILE_QUERIES) * _TILE_QUERIES * keys * heads
         work += queries * keys * heads
     return "fa3" if max(longest, padded_work / sms) <= _FA2_COST * work / sms else "fa2"
 

@@ -5,27 +5,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mk_runtime.cache.pools import PAGE_TOKENS
-from mk_runtime.forward.batch import Chunk, first_visible, pages_before
-from mk_runtime.models.spec import ModelSpec
+from mk_runtime.cache.groups import CacheGroup
+from mk_runtime.forward.batch import Chunk, first_visible
+from mk_runtime.models.spec import Attention
+from mk_runtime.sizes import PAGE_TOKENS, pages_for
 
 _TILE_QUERIES = 256
 _TILE_KEYS = 2048
 
 
 class PlainAttention:
-    """The attention of one pool's layers."""
+    """The attention of one cache group's layers."""
 
-    def __init__(self, spec: ModelSpec, sliding: bool, device: torch.device) -> None:
-        self._sliding = sliding
-        self._window = spec.window if sliding else None
+    def __init__(self, group: CacheGroup, index: int, device: torch.device) -> None:
+        self._group = index
+        self._window = group.attention.window
         self._device = device
         self._planned: list[tuple[Chunk, Tensor]] = []
 
     @staticmethod
-    def scratch_bytes(spec: ModelSpec) -> int:
-        scores = spec.query_heads * _TILE_QUERIES * _TILE_KEYS
-        keys = spec.kv_heads * (_TILE_KEYS + PAGE_TOKENS) * spec.head_size
+    def scratch_bytes(mixer: Attention) -> int:
+        scores = mixer.query_heads * _TILE_QUERIES * _TILE_KEYS
+        keys = mixer.kv_heads * (_TILE_KEYS + PAGE_TOKENS) * mixer.head_size
         return 4 * (3 * scores + 6 * keys)
 
     def warm_up(self, keys: Tensor, values: Tensor) -> None:
@@ -33,8 +34,7 @@ class PlainAttention:
 
     def plan(self, chunks: Sequence[Chunk]) -> None:
         self._planned = [
-            (chunk, torch.tensor(chunk.pages[self._sliding], device=self._device))
-            for chunk in chunks
+            (chunk, torch.tensor(chunk.pages[self._group], device=self._device)) for chunk in chunks
         ]
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class PlainAttention:
         grouped = (
             (queries.float() * head_size**-0.5).transpose(0, 1).reshape(kv_heads, -1, head_size)
         )
-        # A query that sees no key of a tile gives that tile no mass in the merge.
+        # Tiles merge by log-sum-exp, so one in which a query sees no key gets no weight.
         oldest = first_visible(start, self._window)
         merged: tuple[Tensor, Tensor] | None = None
         for stop in range(end, oldest, -_TILE_KEYS):
@@ -84,5 +84,5 @@ class PlainAttention:
 def _gather(cache: Tensor, table: Tensor, span: range) -> Tensor:
     """`[head, position, dim]` in float32, cut exactly, since a page's unused end holds anything."""
     first_page, offset = divmod(span.start, PAGE_TOKENS)
-    pages = cache.transpose(0, 1)[:, table[first_page : pages_before(span.stop)]]
+    pages = cache.transpose(0, 1)[:, table[first_page : pages_for(span.stop)]]
     return pages.flatten(1, 2)[:, offset : offset + len(span)].float()

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from mk_runtime.cache.pools import PAGE_TOKENS
 from mk_runtime.forward.batch import FEW_TOKENS
 from mk_runtime.forward.ops import expert_kernels
 from mk_runtime.forward.ops import triton_kernels as kernels
 from mk_runtime.forward.ops.triton_launch import launch
-from mk_runtime.models.spec import ExpertMlp, ModelSpec
-from mk_runtime.models.weights import FP8, FP8_MAX, LEAST_SCALE, LayerWeights, Matrix
+from mk_runtime.models.quantization.fp8_rows import FP8, FP8_MAX, LEAST_SCALE
+from mk_runtime.models.spec import Attention, ExpertMlp
+from mk_runtime.models.weights import LayerWeights, Matrix
+from mk_runtime.sizes import PAGE_TOKENS, ceil_div
 
 _HEAD_BLOCK = 8
 _COLUMN_BLOCK = 1024
@@ -20,7 +21,7 @@ _TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH = 128, 256, 64
 
 
 def rotate_and_store(
-    spec: ModelSpec,
+    mixer: Attention,
     qkv: Tensor,
     qk_norm: Tensor | None,
     cos_sin: Tensor | None,
@@ -29,10 +30,10 @@ def rotate_and_store(
     values: Tensor,
 ) -> Tensor:
     tokens = qkv.shape[0]
-    queries = qkv.new_empty(tokens, spec.query_heads, spec.head_size)
+    queries = qkv.new_empty(tokens, mixer.query_heads, mixer.head_size)
     launch(
         kernels.rotate_and_store,
-        (tokens, _blocks(spec.query_heads + 2 * spec.kv_heads, _HEAD_BLOCK)),
+        (tokens, ceil_div(mixer.query_heads + 2 * mixer.kv_heads, _HEAD_BLOCK)),
         qkv,
         qk_norm,
         cos_sin,
@@ -40,14 +41,14 @@ def rotate_and_store(
         queries,
         keys,
         values,
-        QUERY_HEADS=spec.query_heads,
-        KV_HEADS=spec.kv_heads,
-        HEAD_SIZE=spec.head_size,
+        QUERY_HEADS=mixer.query_heads,
+        KV_HEADS=mixer.kv_heads,
+        HEAD_SIZE=mixer.head_size,
         PAGE_TOKENS=PAGE_TOKENS,
-        ADJACENT=spec.rope.pairing == "adjacent",
-        NORM_EPS=spec.norm_eps,
+        ADJACENT=mixer.rope is not None and mixer.rope.pairing == "adjacent",
+        NORM_EPS=mixer.qk_norm_eps or 0.0,
         HEAD_BLOCK=_HEAD_BLOCK,
-        DIM_BLOCK=_power_of_two(spec.head_size),
+        DIM_BLOCK=_power_of_two(mixer.head_size),
         num_warps=1,
     )
     return queries
@@ -56,7 +57,7 @@ def rotate_and_store(
 def swiglu(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     output = gate_up.new_empty(rows, width)
-    grid = rows, _blocks(width, _COLUMN_BLOCK)
+    grid = rows, ceil_div(width, _COLUMN_BLOCK)
     launch(kernels.swiglu, grid, gate_up, output, WIDTH=width, BLOCK=_COLUMN_BLOCK)
     return output
 
@@ -81,12 +82,7 @@ def choose_experts(mlp: ExpertMlp, logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def add_experts(
-    spec: ModelSpec,
-    residual: Tensor,
-    normed: Tensor,
-    layer: LayerWeights,
-    chosen: Tensor,
-    scores: Tensor,
+    residual: Tensor, normed: Tensor, layer: LayerWeights, chosen: Tensor, scores: Tensor
 ) -> None:
     (tokens, top_k), (experts, hidden, _) = chosen.shape, layer.down.shape
     lists, counts = chosen.new_empty(experts, tokens), chosen.new_empty(experts)
@@ -102,11 +98,11 @@ def add_experts(
         RANK_BLOCK=_power_of_two(top_k),
         num_warps=16,
     )
-    inner = _project(spec, normed, layer.gate_up, lists, counts, choices_a_row=top_k, parts=2)
-    rows = _project(spec, inner, layer.down, lists, counts, choices_a_row=1, parts=1)
+    inner = _project(normed, layer.gate_up, lists, counts, choices_a_row=top_k, parts=2)
+    rows = _project(inner, layer.down, lists, counts, choices_a_row=1, parts=1)
     launch(
         expert_kernels.add_weighted_rows,
-        (tokens, _blocks(hidden, _COLUMN_BLOCK)),
+        (tokens, ceil_div(hidden, _COLUMN_BLOCK)),
         residual,
         rows,
         scores,
@@ -117,24 +113,14 @@ def add_experts(
 
 
 def _project(
-    spec: ModelSpec,
-    inputs: Tensor,
-    matrices: Matrix,
-    lists: Tensor,
-    counts: Tensor,
-    choices_a_row: int,
-    parts: int,
+    inputs: Tensor, matrices: Matrix, lists: Tensor, counts: Tensor, choices_a_row: int, parts: int
 ) -> Tensor:
     (experts, tokens), (rows, depth) = lists.shape, inputs.shape
-    choices, width, columns = (
-        rows * choices_a_row,
-        matrices.shape[1] // parts,
-        _TILE_COLUMNS // parts,
-    )
+    choices = rows * choices_a_row
+    width, columns = matrices.shape[1] // parts, _TILE_COLUMNS // parts
     outputs = inputs.new_empty(choices, width)
     input_scales = None
-    may_quantise = matrices.scales is not None and spec.fp8 and spec.fp8.activations
-    if may_quantise and tokens > FEW_TOKENS:
+    if matrices.format.quantises_inputs and tokens > FEW_TOKENS:
         inputs, input_scales = _quantise_rows(inputs)
     blocks = TensorDescriptor(
         matrices.values,
@@ -145,7 +131,7 @@ def _project(
     most_tiles = choices // _TILE_ROWS + min(experts, choices)
     launch(
         expert_kernels.project,
-        (most_tiles * _blocks(width, columns),),
+        (most_tiles * ceil_div(width, columns),),
         inputs,
         input_scales,
         blocks,
@@ -168,10 +154,8 @@ def _project(
 
 def _quantise_rows(inputs: Tensor) -> tuple[Tensor, Tensor]:
     rows, width = inputs.shape
-    values, scales = (
-        torch.empty_like(inputs, dtype=FP8),
-        inputs.new_empty(rows, dtype=torch.float32),
-    )
+    values = torch.empty_like(inputs, dtype=FP8)
+    scales = inputs.new_empty(rows, dtype=torch.float32)
     launch(
         kernels.quantise_rows,
         (rows,),
@@ -184,10 +168,6 @@ def _quantise_rows(inputs: Tensor) -> tuple[Tensor, Tensor]:
         LEAST_SCALE=LEAST_SCALE,
     )
     return values, scales
-
-
-def _blocks(count: int, block: int) -> int:
-    return -(-count // block)
 
 
 def _power_of_two(least: int) -> int:

@@ -4,26 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mk_runtime.cache.pools import PAGE_TOKENS
-from mk_runtime.models.spec import ExpertMlp, ModelSpec
-from mk_runtime.models.weights import LayerWeights, Matrix
+from mk_runtime.models.spec import Attention, ExpertMlp
+from mk_runtime.models.weights import LayerWeights
+from mk_runtime.sizes import PAGE_TOKENS
 
 
-def linear(rows: Tensor, matrix: Matrix) -> Tensor:
-    """FP8 values are exact in any wider type, so the scales are applied to the result."""
-    product = F.linear(rows, matrix.values.to(rows.dtype))
-    return product if matrix.scales is None else product.mul_(matrix.scales.T)
-
-
-def add_linear(residual: Tensor, rows: Tensor, matrix: Matrix) -> None:
-    if matrix.scales is None:
-        residual.addmm_(rows, matrix.values.T)
-    else:
-        residual.add_(linear(rows, matrix))
+def rotation_of(angles: Tensor, gain: float) -> Tensor:
+    """Float32 `[token, cosine or sine, pair]`."""
+    return torch.stack((angles.cos(), angles.sin()), 1) * gain
 
 
 def rotate_and_store(
-    spec: ModelSpec,
+    mixer: Attention,
     qkv: Tensor,
     qk_norm: Tensor | None,
     cos_sin: Tensor | None,
@@ -31,30 +23,26 @@ def rotate_and_store(
     keys: Tensor,
     values: Tensor,
 ) -> Tensor:
-    """Write the new keys and values to their slots, and return queries as `[token, head, dim]`.
-
-    `cos_sin` is float32 `[token, cosine or sine, pair]`, or None in a layer without RoPE.
-    """
-    heads = qkv.view(len(qkv), -1, spec.head_size)
-    queries_and_keys, new_values = heads[:, : -spec.kv_heads], heads[:, -spec.kv_heads :]
-    queries_and_keys = norm_and_rotate(spec, queries_and_keys, spec.query_heads, qk_norm, cos_sin)
+    """Write the new keys and values to their slots, and return queries as `[token, head, dim]`."""
+    heads, queries = qkv.view(len(qkv), -1, mixer.head_size), mixer.query_heads
+    rotated = norm_and_rotate(mixer, heads[:, : -mixer.kv_heads], queries, qk_norm, cos_sin)
     pages, offsets = slots // PAGE_TOKENS, slots % PAGE_TOKENS
-    keys[pages, :, offsets] = queries_and_keys[:, spec.query_heads :]
-    values[pages, :, offsets] = new_values
-    return queries_and_keys[:, : spec.query_heads].contiguous()
+    keys[pages, :, offsets] = rotated[:, queries:]
+    values[pages, :, offsets] = heads[:, -mixer.kv_heads :]
+    return rotated[:, :queries].contiguous()
 
 
 def norm_and_rotate(
-    spec: ModelSpec, heads: Tensor, queries: int, qk_norm: Tensor | None, cos_sin: Tensor | None
+    mixer: Attention, heads: Tensor, queries: int, qk_norm: Tensor | None, cos_sin: Tensor | None
 ) -> Tensor:
     """`heads` is `[token, head, dim]`: that many queries, and then keys."""
     changed = heads
     if qk_norm is not None:
-        changed = F.rms_norm(heads.float(), [spec.head_size], eps=spec.norm_eps)
+        changed = F.rms_norm(heads.float(), [mixer.head_size], eps=mixer.qk_norm_eps)
         changed[:, :queries] *= qk_norm[0]
         changed[:, queries:] *= qk_norm[1]
-    if cos_sin is not None:
-        changed = _rotate(changed, cos_sin, spec.rope.pairing == "adjacent")
+    if mixer.rope and cos_sin is not None:
+        changed = _rotate(changed, cos_sin, mixer.rope.pairing == "adjacent")
     return changed.to(heads.dtype)
 
 
@@ -76,12 +64,7 @@ def expert_scores(mlp: ExpertMlp, logits: Tensor, chosen: Tensor) -> Tensor:
 
 
 def add_experts(
-    spec: ModelSpec,
-    residual: Tensor,
-    normed: Tensor,
-    layer: LayerWeights,
-    chosen: Tensor,
-    scores: Tensor,
+    residual: Tensor, normed: Tensor, layer: LayerWeights, chosen: Tensor, scores: Tensor
 ) -> None:
     """Add each token's `chosen` experts to `residual`, weighted by their float32 `scores`."""
     order = chosen.flatten().argsort(stable=True)
@@ -91,8 +74,8 @@ def add_experts(
     total = residual.to(torch.float32, copy=True)
     for expert, tokens in enumerate(tokens_of):
         if len(tokens):
-            inner = swiglu(linear(normed[tokens], layer.gate_up[expert]))
-            total.index_add_(0, tokens, linear(inner, layer.down[expert]) * scores_of[expert])
+            inner = swiglu(layer.gate_up[expert].linear(normed[tokens]))
+            total.index_add_(0, tokens, layer.down[expert].linear(inner) * scores_of[expert])
     residual.copy_(total)
 
 

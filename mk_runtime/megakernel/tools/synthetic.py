@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from mk_runtime.cache.pools import PAGE_TOKENS, ByPool, KvPools, PageTables
-from mk_runtime.forward.batch import first_visible, pages_before
+from mk_runtime.cache.groups import cache_groups
+from mk_runtime.cache.pools import KvPools, PageTables
+from mk_runtime.forward.batch import first_visible
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.models.spec import ModelSpec
+from mk_runtime.sizes import PAGE_TOKENS, pages_for
 
 
 @dataclass(frozen=True)
@@ -19,18 +21,16 @@ class Context:
 
 
 def _held_pages(length: int, steps: int, window: int | None) -> range:
-    return range(first_visible(length, window) // PAGE_TOKENS, pages_before(length + steps))
+    return range(first_visible(length, window) // PAGE_TOKENS, pages_for(length + steps))
 
 
-def pages_needed(spec: ModelSpec, lengths: Sequence[int], steps: int) -> ByPool[int]:
-    def count(window: int | None) -> int:
-        return 1 + sum(len(_held_pages(length, steps, window)) for length in lengths)
-
-    return ByPool(count(None), count(spec.window))
+def pages_needed(spec: ModelSpec, lengths: Sequence[int], steps: int) -> list[int]:
+    windows = (group.attention.window for group in cache_groups(spec, torch.bfloat16))
+    return [1 + sum(len(_held_pages(n, steps, window)) for n in lengths) for window in windows]
 
 
 def random_pools(
-    spec: ModelSpec, pages: ByPool[int], dtype: torch.dtype, device: torch.device, seed: int = 0
+    spec: ModelSpec, pages: Sequence[int], dtype: torch.dtype, device: torch.device, seed: int = 0
 ) -> KvPools:
     pools = KvPools.allocate(spec, pages, dtype, device)
     generator = torch.Generator(device).manual_seed(seed)
@@ -46,11 +46,11 @@ def make_contexts(
     shuffle = random.Random(seed).sample
     free = [shuffle(range(1, tensor.shape[2]), tensor.shape[2] - 1) for tensor in pools.tensors]
 
-    def table(length: int, sliding: bool) -> list[int]:
-        held = _held_pages(length, steps, pools.spec.window if sliding else None)
-        return [0] * held.start + [free[sliding].pop() for _ in held]
+    def table(length: int, group: int) -> list[int]:
+        held = _held_pages(length, steps, pools.groups[group].attention.window)
+        return [0] * held.start + [free[group].pop() for _ in held]
 
-    return [Context(n, ByPool(table(n, False), table(n, True))) for n in lengths]
+    return [Context(n, [table(n, group) for group in range(len(free))]) for n in lengths]
 
 
 def load_batch(state: StepState, contexts: Sequence[Context | None]) -> None:
@@ -59,7 +59,7 @@ def load_batch(state: StepState, contexts: Sequence[Context | None]) -> None:
     for column, context in enumerate(contexts):
         if context is not None:
             positions[column] = context.length
-            for tables, pages in zip(state.page_tables, context.pages, strict=True):
+            for tables, pages in zip(state.page_tables, context.pages, strict=False):
                 tables[column, : len(pages)] = torch.tensor(pages)
     state.positions.copy_(positions)
 

@@ -6,12 +6,12 @@ from dataclasses import fields, replace
 import torch
 
 from mk_runtime.megakernel.build import build_kernels
-from mk_runtime.megakernel.geometry import MAX_COLUMNS
 from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.megakernel.launcher import Launcher
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tools.synthetic import only_experts
 from mk_runtime.megakernel.verify.reference import ReferenceInterpreter
+from mk_runtime.sizes import MAX_COLUMNS
 
 _INPUTS = ("tokens", "positions", "page_tables")
 

@@ -19,7 +19,7 @@ class Access(NamedTuple):
 
 
 def buffer_sizes(geometry: Geometry) -> dict[str, int]:
-    heads = geometry.spec.kv_heads
+    heads = geometry.attention.kv_heads
     return {
         "residual": geometry.hidden_tiles,
         "normed": geometry.hidden_tiles,

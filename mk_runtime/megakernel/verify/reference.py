@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mk_runtime.cache.pools import PAGE_TOKENS, KvPools
-from mk_runtime.forward.ops.plain_ops import expert_scores, norm_and_rotate
-from mk_runtime.megakernel.geometry import MAX_COLUMNS, SLICE_VALUES, TILE_ROWS, Geometry, ceil_div
+from mk_runtime.cache.pools import KvPools
+from mk_runtime.forward.ops.plain_ops import expert_scores, norm_and_rotate, rotation_of
+from mk_runtime.megakernel.geometry import SLICE_VALUES, TILE_ROWS, Geometry
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tasks import Task
 from mk_runtime.models.spec import ExpertMlp
 from mk_runtime.models.weights import Matrix, Weights
+from mk_runtime.sizes import MAX_COLUMNS, PAGE_TOKENS, ceil_div
 
 
 class _Split(NamedTuple):
@@ -66,27 +67,29 @@ class ReferenceInterpreter:
         """It only warms a cache."""
 
     def qkv(self, task: Task) -> None:
-        spec, state, rows = self._spec, self._state, _rows(task)
-        group = spec.query_heads // spec.kv_heads
+        mixer, state, rows = self._geometry.attention, self._state, _rows(task)
+        group = mixer.query_heads // mixer.kv_heads
         row = torch.arange(rows.start, rows.stop, device=self._live.device)
-        head, dimension = row // spec.head_size, row % spec.head_size
+        head, dimension = row // mixer.head_size, row % mixer.head_size
         kv_head, member = head // (group + 2), head % (group + 2)
         plane = member - group  # 0 for a key, 1 for a value, negative for a query
         source = torch.where(
-            plane < 0, kv_head * group + member, spec.query_heads + plane * spec.kv_heads + kv_head
+            plane < 0,
+            kv_head * group + member,
+            mixer.query_heads + plane * mixer.kv_heads + kv_head,
         )
-        matrix = self._weights.layers[task.layer].qkv[source * spec.head_size + dimension]
+        matrix = self._weights.layers[task.layer].qkv[source * mixer.head_size + dimension]
         state.qkv[self._live, rows] = self._project(matrix).to(state.qkv.dtype)
 
     def attention(self, task: Task) -> None:
-        spec, state = self._spec, self._state
+        mixer, state = self._geometry.attention, self._state
         kv_head, part = divmod(task.first, task.parts)
-        group = spec.query_heads // spec.kv_heads
+        group = mixer.query_heads // mixer.kv_heads
         heads = slice(kv_head * group, (kv_head + 1) * group)
-        table = state.page_tables[int(spec.layers[task.layer].sliding)]
+        table = state.page_tables[self._pools.place(task.layer)[0]]
         caches = self._pools.layer(task.layer)
         for split in (split for split in self._splits(task) if split.part == part):
-            heads_of_column = state.qkv[split.column].view(-1, group + 2, spec.head_size)[kv_head]
+            heads_of_column = state.qkv[split.column].view(-1, group + 2, mixer.head_size)[kv_head]
             rotated = self._rotate(task.layer, split.column, heads_of_column[:-1])
             seen = torch.arange(split.positions.start, split.positions.stop, device=table.device)
             place = table[split.column, seen // PAGE_TOKENS], kv_head, seen % PAGE_TOKENS
@@ -94,7 +97,7 @@ class ReferenceInterpreter:
                 for cache, new in zip(caches, (rotated[-1], heads_of_column[-1]), strict=True):
                     cache[place[0][-1], kv_head, place[2][-1]] = new
             keys, values = (cache[place].float() for cache in caches)
-            scores = rotated[:group].float() @ keys.T / math.sqrt(spec.head_size)
+            scores = rotated[:group].float() @ keys.T / math.sqrt(mixer.head_size)
             state.partials[part + split.column, heads] = scores.softmax(1) @ values
             state.lse[part + split.column, heads] = scores.logsumexp(1) / math.log(2)
 
@@ -141,14 +144,12 @@ class ReferenceInterpreter:
 
     def _rotate(self, layer: int, column: int, heads: Tensor) -> Tensor:
         """Takes the queries and the key of one KV head."""
-        spec, cos_sin = self._spec, None
-        if spec.layers[layer].rotary:
-            angles = self._positions[column] * self._residual.new_tensor(
-                spec.rope.inverse_frequencies
-            )
-            cos_sin = torch.stack((angles.cos(), angles.sin()))[None] * spec.rope.gain
+        mixer, cos_sin = self._spec.layers[layer].mixer, None
+        if mixer.rope:
+            frequencies = self._residual.new_tensor([mixer.rope.inverse_frequencies])
+            cos_sin = rotation_of(self._positions[column] * frequencies, mixer.rope.gain)
         qk_norm = self._weights.layers[layer].qk_norm
-        return norm_and_rotate(spec, heads[None], len(heads) - 1, qk_norm, cos_sin)[0]
+        return norm_and_rotate(mixer, heads[None], len(heads) - 1, qk_norm, cos_sin)[0]
 
     def _publish_input(self, task: Task, layer: int) -> None:
         if layer == len(self._weights.layers):
@@ -199,7 +200,7 @@ class ReferenceInterpreter:
         ]
 
     def _splits(self, task: Task) -> list[_Split]:
-        window = self._spec.window if self._spec.layers[task.layer].sliding else None
+        window = self._spec.layers[task.layer].mixer.window
         visible = [
             range(max(0, p + 1 - (window or p + 1)), p + 1) for p in self._positions.values()
         ]

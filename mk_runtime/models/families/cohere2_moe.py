@@ -1,8 +1,10 @@
 """Cohere's mixture of experts, the family of North Mini Code."""
 
+from dataclasses import replace
+
 from mk_runtime.models.families.rope import read_rope
 from mk_runtime.models.fields import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, Fields
-from mk_runtime.models.spec import DenseMlp, ExpertMlp, LayerSpec, ModelSpec
+from mk_runtime.models.spec import Attention, DenseMlp, ExpertMlp, LayerSpec, ModelSpec
 
 ARCHITECTURE = "Cohere2MoeForCausalLM"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -17,26 +19,21 @@ def describe(config: Fields) -> ModelSpec:
     query_heads = config.integer("num_attention_heads")
     head_size = config.integer("head_dim", 128, most=MAX_HEAD_SIZE)
     rope, max_positions = read_rope(config, head_size, "adjacent", default_positions=8192)
-    layers = _layers(config)
+    kv_heads = config.integer("num_key_value_heads", query_heads)
     return ModelSpec(
         family="cohere2_moe",
         vocab_size=config.integer("vocab_size"),
         hidden_size=config.integer("hidden_size"),
-        query_heads=query_heads,
-        kv_heads=config.integer("num_key_value_heads", query_heads),
-        head_size=head_size,
-        layers=layers,
+        layers=_layers(config, Attention(query_heads, kv_heads, head_size, rope)),
         block="parallel",
         norm_eps=config.number("rms_norm_eps"),
-        rope=rope,
-        window=_window(config) if any(layer.sliding for layer in layers) else None,
         tied_head=config.flag("tie_word_embeddings", True),
         logit_scale=config.number("logit_scale", 0.0625),
         max_positions=max_positions,
     )
 
 
-def _layers(config: Fields) -> tuple[LayerSpec, ...]:
+def _layers(config: Fields, rotary: Attention) -> tuple[LayerSpec, ...]:
     count = config.integer("num_hidden_layers", most=MAX_LAYERS)
     prefix = config.integer("first_k_dense_replace", 0, least=0, most=count)
     prefix_period = config.integer("prefix_dense_sliding_window_pattern", 1)
@@ -52,12 +49,14 @@ def _layers(config: Fields) -> tuple[LayerSpec, ...]:
     width = config.integer("intermediate_size")
     dense = DenseMlp(config.integer("prefix_dense_intermediate_size", width))
     experts = _experts(config, width)
+
+    def mixer(attention: str, mlp: str) -> Attention:
+        if attention == _SLIDING:
+            return replace(rotary, window=_window(config))
+        return rotary if mlp == "dense" and prefix_period == 1 else replace(rotary, rope=None)
+
     return tuple(
-        LayerSpec(
-            mlp=dense if mlp == "dense" else experts,
-            rotary=attention == _SLIDING or (mlp == "dense" and prefix_period == 1),
-            sliding=attention == _SLIDING,
-        )
+        LayerSpec(mixer(attention, mlp), dense if mlp == "dense" else experts)
         for attention, mlp in zip(attention_kinds, mlp_kinds, strict=True)
     )
 

@@ -15,6 +15,7 @@ def describe(config: Fields) -> ModelSpec:
 
 def dense_model(config: Fields) -> ModelSpec:
     config.require(use_sliding_window=False)
-    spec = llama.sequential_model(config.with_defaults({"max_position_embeddings": 32768}))
+    config = config.with_defaults({"max_position_embeddings": 32768})
+    spec = llama.sequential_model(config, qk_norm=True)
     config.per_layer("layer_types", ["full_attention"], ["full_attention"] * len(spec.layers))
-    return replace(spec, family="qwen3", qk_norm=True)
+    return replace(spec, family="qwen3")

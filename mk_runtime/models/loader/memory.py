@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from mk_runtime.errors import StartupError
+from mk_runtime.models.quantization.fp8_rows import Fp8Rows
 from mk_runtime.models.spec import ExpertMlp, LayerSpec, ModelSpec
-from mk_runtime.models.weights import FP8, LayerWeights, Matrix, Weights
+from mk_runtime.models.weights import LayerWeights, Matrix, Weights
 
+_MATRICES = {"plain": Matrix, "fp8_rows": Fp8Rows}
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -21,9 +23,8 @@ def weight_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
     total = (tables + spec.hidden_size) * dtype.itemsize
     for layer in spec.layers:
         total += sum(map(math.prod, _plain_shapes(spec, layer).values())) * dtype.itemsize
-        total += sum(
-            layer.matrix_bytes(*each, dtype.itemsize) for each in spec.matrices(layer).items()
-        )
+        for name, shape in spec.matrices(layer).items():
+            total += layer.format(name).nbytes(shape, dtype.itemsize)
     return total
 
 
@@ -56,16 +57,11 @@ def _empty(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Weights
     def empty(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def fp8_matrix(*shape: int) -> Matrix:
-        values = torch.empty(shape, dtype=FP8, device=device)
-        return Matrix(values, values.new_empty(*shape[:-1], 1, dtype=torch.float32))
-
     def layer_weights(layer: LayerSpec) -> LayerWeights:
-        parts: dict[str, Any] = {
-            n: empty(*shape) for n, shape in _plain_shapes(spec, layer).items()
-        }
+        parts: dict[str, Any] = {n: empty(*size) for n, size in _plain_shapes(spec, layer).items()}
         for name, shape in spec.matrices(layer).items():
-            parts[name] = fp8_matrix(*shape) if name in layer.fp8 else Matrix(empty(*shape))
+            format = layer.format(name)
+            parts[name] = _MATRICES[format.name].empty(shape, format, dtype=dtype, device=device)
         return LayerWeights(**parts)
 
     embedding = empty(spec.vocab_size, spec.hidden_size)
@@ -76,8 +72,8 @@ def _empty(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Weights
 def _plain_shapes(spec: ModelSpec, layer: LayerSpec) -> dict[str, tuple[int, ...]]:
     """The tensors that are never quantised."""
     shapes: dict[str, tuple[int, ...]] = {"norm": (spec.hidden_size,)}
-    if spec.qk_norm:
-        shapes["qk_norm"] = (2, spec.head_size)
+    if layer.mixer.qk_norm_eps:
+        shapes["qk_norm"] = (2, layer.mixer.head_size)
     if spec.block == "sequential":
         shapes["mlp_norm"] = (spec.hidden_size,)
     if isinstance(layer.mlp, ExpertMlp):

@@ -5,18 +5,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mk_runtime.models.fields import Fields
-from mk_runtime.models.spec import ExpertMlp, Fp8, LayerSpec, ModelSpec
+from mk_runtime.models.spec import ExpertMlp, LayerSpec, ModelSpec, WeightFormat
 
-_MLP_MATRICES = frozenset({"gate_up", "down"})
+FP8_ROWS = WeightFormat("fp8_rows", value_bytes=1, row_scale_bytes=4, quantises_inputs=True)
 _EIGHT_BIT_FLOATS = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
 def quantised_on_load(spec: ModelSpec) -> ModelSpec:
     """Like North's FP8 release, this leaves attention, router and head as they are."""
-    if spec.fp8 is not None:
-        return spec
-    layers = tuple(replace(layer, fp8=_MLP_MATRICES) for layer in spec.layers)
-    return replace(spec, layers=layers, fp8=Fp8(stored=False, activations=True))
+    formats = dict.fromkeys(["gate_up", "down"], FP8_ROWS)
+    layers = tuple(replace(layer, formats=formats) for layer in spec.layers)
+    return spec if spec.quantization else replace(spec, layers=layers, quantization="on load")
 
 
 def as_stored(spec: ModelSpec, config: Fields) -> ModelSpec:
@@ -32,7 +31,7 @@ def as_stored(spec: ModelSpec, config: Fields) -> ModelSpec:
     groups = [named_groups.section(group) for group in named_groups.names()]
     if not groups:
         raise scheme.error("config_groups", "it must hold a group")
-    activations = False not in [_check_group(group) for group in groups]
+    fp8 = replace(FP8_ROWS, quantises_inputs=False not in [_check_group(each) for each in groups])
     targeted, ignored = [_matcher(group, "targets") for group in groups], _matcher(scheme, "ignore")
 
     def is_fp8(modules: list[str]) -> bool:
@@ -43,10 +42,10 @@ def as_stored(spec: ModelSpec, config: Fields) -> ModelSpec:
 
     def with_formats(index: int, layer: LayerSpec) -> LayerSpec:
         modules = _modules(f"model.layers.{index}", layer)
-        return replace(layer, fp8=frozenset(name for name in modules if is_fp8(modules[name])))
+        return replace(layer, formats={name: fp8 for name in modules if is_fp8(modules[name])})
 
     layers = tuple(with_formats(*each) for each in enumerate(spec.layers))
-    return replace(spec, layers=layers, fp8=Fp8(stored=True, activations=activations))
+    return replace(spec, layers=layers, quantization="stored")
 
 
 def _check_group(group: Fields) -> bool:

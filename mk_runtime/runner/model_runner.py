@@ -1,0 +1,95 @@
+"""One model on one device: its weights, its KV pools, its forward pass and its decoder."""
+
+import logging
+import time
+from array import array
+from pathlib import Path
+
+import torch
+
+from mk_frontend.options import Options
+from mk_runtime.cache.pools import KvPools
+from mk_runtime.decode.device import CudaDevice
+from mk_runtime.decode.eager import EagerDecoder
+from mk_runtime.decode.interface import Decoder, Row
+from mk_runtime.forward.model import Forward
+from mk_runtime.jit import find_nvcc
+from mk_runtime.megakernel.kernel import Megakernel
+from mk_runtime.models.checkpoint import load_weights
+from mk_runtime.models.config import read_spec
+from mk_runtime.models.dummy import dummy_weights
+from mk_runtime.models.weights import Weights
+from mk_runtime.runner.memory_plan import GIB, Memory, choose_limits, size_pools
+from mk_runtime.runner.placement import choose_placement
+from mk_runtime.sampling.params import Sampling
+from mk_runtime.sizes import PAGE_TOKENS
+
+log = logging.getLogger(__name__)
+
+TIMED_STEPS = 3
+
+
+class ModelRunner:
+    def __init__(self, options: Options) -> None:
+        self.spec = spec = read_spec(Path(options.model_path), fp8=options.quantization == "fp8")
+        self.placement = place = choose_placement(options, spec)
+        self.limits = choose_limits(options, spec, place)
+        if place.backend == "megakernel":
+            find_nvcc()  # Fail before the slow steps.
+        self._weights = self._load_weights(options)
+        self.capacity = size_pools(options, spec, place, self.limits, Memory.of(place.device))
+        self.pools = KvPools.allocate(
+            spec, [n + 1 for n in self.capacity], place.dtype, place.device
+        )
+        for group, pages in zip(self.pools.groups, self.capacity, strict=True):
+            tokens, gib = pages * PAGE_TOKENS, (pages + 1) * group.page_bytes / GIB
+            log.info("KV pool of the %s layers: %d tokens in %.2f GiB.", group.kind, tokens, gib)
+        self.forward = Forward(spec, self._weights, self.pools)
+        self.megakernel: Megakernel | None = None
+
+    def start_decoder(self, context: int) -> Decoder:
+        columns, positions = self.limits.columns, self.limits.positions
+        if self.placement.backend == "eager":
+            return EagerDecoder(self.forward, columns, positions)
+        from mk_runtime.decode.threaded import ThreadedDecoder  # Only it needs the compiled module.
+
+        log.info("Building the megakernel. It is compiled on the first start for each model shape.")
+        self.megakernel = Megakernel(
+            self.spec, self._weights, self.pools, context, columns, max_positions=positions
+        )
+        return ThreadedDecoder(CudaDevice(self.megakernel))
+
+    def time_steps(self, decoder: Decoder) -> dict[int, float]:
+        """Seconds a step, by its number of columns. The rows have no context, and write to page 0.
+
+        A long context adds the same time to every width, so drafts pay a little better than this.
+        """
+
+        def row(seed: int) -> Row:
+            token, pages = 7919 * (seed + 1) % self.spec.vocab_size, [[0]] * len(self.capacity)
+            sampling, history = Sampling(temperature=1.0, seed=seed), array("q", [token])
+            return Row(token, 0, TIMED_STEPS, frozenset(), sampling, pages, history=history)
+
+        def seconds(columns: int) -> float:
+            decoder.resume([row(seed) for seed in range(columns)])
+            began, tokens = time.perf_counter(), 0
+            while tokens < TIMED_STEPS * columns and (emitted := decoder.poll(1)):
+                tokens += len(emitted)
+            elapsed = time.perf_counter() - began
+            decoder.park()
+            return elapsed / TIMED_STEPS
+
+        widths = sorted({min(2**power, decoder.max_columns) for power in range(6)})
+        return {columns: min(seconds(columns), seconds(columns)) for columns in widths}
+
+    def _load_weights(self, options: Options) -> Weights:
+        dtype, device = self.placement.dtype, self.placement.device
+        if options.load_format == "dummy":
+            log.info("Making random weights.")
+            weights = dummy_weights(self.spec, dtype, device)
+        else:
+            weights = load_weights(Path(options.model_path), self.spec, dtype, device)
+        if self.placement.on_gpu:
+            # Only small tensors are left on the host, and idle workers would spin.
+            torch.set_num_threads(1)
+        return weights
