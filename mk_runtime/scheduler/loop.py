@@ -110,15 +110,14 @@ class Scheduler:
 
     def stats(self) -> SchedulerStats:
         admission, batch = self._admission, self._batch
+        row_steps = batch.tokens - batch.drafted_tokens
         return SchedulerStats(
             running=len(admission.running),
             waiting=len(admission.waiting),
             used_tokens=(self._cache.capacity[FULL] - self._cache.available()[FULL]) * PAGE_TOKENS,
             waiting_tokens=admission.waiting.tokens
             + sum(each.unfilled for each in admission.prefilling),
-            accept_length=batch.tokens / (batch.tokens - batch.drafted_tokens)
-            if batch.tokens
-            else None,
+            accept_length=batch.tokens / row_steps if row_steps else None,
         )
 
     def step(self) -> None:

@@ -105,11 +105,10 @@ class RunningBatch:
                 self.needs_park = True
             elif request.table.filled % PAGE_TOKENS == 0:
                 on_new_page.append(row)
-        if not self.parked:
+        if emitted and not self.parked:
             for row in on_new_page:
                 self._grant(row)
-            if emitted:
-                self._limit_drafts()
+            self._limit_drafts()
 
     def _limit_drafts(self) -> None:
         if self._drafts is None:
