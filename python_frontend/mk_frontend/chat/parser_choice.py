@@ -1,4 +1,4 @@
-"""Which of SGLang's parsers fit a model, judging by the formats in its chat template.
+"""Which parsers fit a model, judging by its chat template, since a fine-tune may bring another.
 
 SGLang's `auto` knows neither Llama's calls nor those of a Qwen3 without the thinking switch, and it
 takes any mention of `<think>` to mean that every answer begins with thinking.
@@ -9,19 +9,26 @@ import re
 from pathlib import Path
 
 # The first sign that a template has decides.
-TOOL_CALL_SIGNS = {"<function=": "qwen3_coder", "<tool_call>": "qwen", "ipython": "llama3"}
+TOOL_CALL_SIGNS = {
+    "<|START_ACTION|>": "cohere_command4",
+    "<function=": "qwen3_coder",
+    "<tool_call>": "qwen",
+    "ipython": "llama3",
+}
 OPENS_THINKING = re.compile(r"<think>(?!.*</think>)", re.DOTALL)
 
 
 def parsers_for(template: str) -> dict[str, str | None]:
     """By the fields of SGLang's `ServerArgs`."""
     _, has_prompt, generation_prompt = template.rpartition("add_generation_prompt")
-    if "enable_thinking" in template:
+    if "<|START_THINKING|>" in template:
+        reasoning = "cohere_command4"
+    elif "enable_thinking" in template:
         reasoning = "qwen3"
     elif has_prompt and OPENS_THINKING.search(generation_prompt):
         reasoning = "qwen3-thinking"
     else:
-        reasoning = None
+        reasoning = "qwen3" if "</think>" in template else None
     calls = next((name for sign, name in TOOL_CALL_SIGNS.items() if sign in template), None)
     return {"reasoning_parser": reasoning, "tool_call_parser": calls}
 
