@@ -1,4 +1,4 @@
-"""Starts servers and commands as a user would."""
+"""Starts servers and commands with the flags that a user would give."""
 
 import contextlib
 import json
@@ -6,12 +6,16 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import requests
+import torch
+
+from support.forks import Fork, fork, run_as_main
 
 REPOSITORY = Path(__file__).parents[2]
 TIMEOUT = 900  # seconds, for a first start that compiles on a busy machine
@@ -20,7 +24,7 @@ TIMEOUT = 900  # seconds, for a first start that compiles on a busy machine
 @dataclass
 class Server:
     url: str
-    process: subprocess.Popen
+    process: subprocess.Popen | Fork
     log: Path
     headers: dict
 
@@ -86,14 +90,30 @@ def run(module, *arguments):
     )
 
 
+def run_forked(module, *arguments):
+    """As `run`, for a command that imports SGLang."""
+    with tempfile.TemporaryDirectory() as folder:
+        stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
+        process = fork(run_as_main, module, *arguments, stdout=stdout, stderr=stderr)
+        try:
+            status = process.wait(TIMEOUT)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(module, status, stdout.read_text(), stderr.read_text())
+
+
 @contextlib.contextmanager
-def serving(model, log, *flags, api_key=None, module="mk_runtime.launch_server"):
+def serving(model, log, *flags, api_key=None, module="mk_runtime.launch_server", cold=False):
+    """A fork, unless it is `cold` or will use a GPU. A cold start imports SGLang three times."""
     port = free_port()
     flags = ["--model-path", model, "--port", port, *flags]
     flags += ["--api-key", api_key] if api_key else []
     with log.open("w") as output:
-        launch = command(module, *flags)
-        process = subprocess.Popen(launch, cwd=REPOSITORY / "test", stdout=output, stderr=output)
+        if cold or ("cpu" not in flags and torch.cuda.is_available()):
+            launch, folder = command(module, *flags), REPOSITORY / "test"
+            process = subprocess.Popen(launch, cwd=folder, stdout=output, stderr=output)
+        else:
+            process = fork(run_as_main, module, *flags, stdout=log, stderr=log)
     try:
         wait_until(lambda: "Ready at" in log.read_text() or process.poll() is not None, TIMEOUT)
         assert process.poll() is None, log.read_text()
