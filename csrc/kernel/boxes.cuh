@@ -14,8 +14,8 @@ constexpr int kLineBytes = kLineValues * sizeof(bf16);
 struct TensorMaps {
   // [line of a head][row of the pool][value]. A box is one page of one head.
   CUtensorMap pools[kCacheGroups];
-  // [any line among the weights][8 rows from there on][value], so that one map serves every matrix
-  // of a row length. A box is a chunk of a tile.
+  // [any line among the weights][8 rows from there on][value]: one map for all matrices of a row
+  // length. CUDA documents only nested strides. These overlap, which the copy engine accepts.
   CUtensorMap weights[kWeightMaps];
 };
 

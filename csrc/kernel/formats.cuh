@@ -9,7 +9,7 @@ namespace mk::matmul {
 constexpr int kBlock = 32;  // warps take turns along the depth in blocks of this many values
 constexpr int kBlocksPerWarp = kMaxChunk / kBlock / kConsumerWarps;
 constexpr int kBlockStride = kConsumerWarps * kBlock;
-// Every warp has this many in every chunk, so they need no branch.
+// Every warp has at least this many blocks in every chunk, so those blocks need no bounds check.
 constexpr int kFewestBlocks = kMinChunk / kBlockStride;
 
 // Where a box of `weights` starts, given a row and a line within it.
@@ -64,7 +64,7 @@ struct Bf16 {
   MK_DEVICE void release(Consumer& consumer) const { consumer.release_slots(first, second); }
 };
 
-// Both tiles share a slot, so that the ring holds as many bytes, and their scales come with them.
+// Both tiles share a slot, which keeps the slots as full as in BF16. Their scales load with them.
 struct Fp8 {
   static constexpr int kValueBytes = 1;
   static constexpr bool kScaled = true;
@@ -86,8 +86,8 @@ struct Fp8 {
 
   static MK_DEVICE int column_of_lane() { return lane_id() / 4; }
 
-  // ldmatrix gives a lane four adjacent FP8 weights, so it takes the same four inputs. An mma does
-  // not care in which order it meets the depth.
+  // ldmatrix gives a lane four adjacent FP8 weights, so the lane loads the matching four inputs.
+  // That is not the mma's usual order along the depth, but both operands agree on it.
   static MK_DEVICE uint4 load_block(const bf16* block) {
     const uint2* own = reinterpret_cast<const uint2*>(block) + lane_id() % 4;
     return {own[0].x, own[0].y, own[4].x, own[4].y};
@@ -119,7 +119,7 @@ struct Fp8 {
     }
   }
 
-  // Of the lane's row in each tile.
+  // The scales of the lane's row in the first and in the second tile.
   MK_DEVICE float2 scales() const {
     const auto& both = shared().slot_scales[slot.index];
     return {both[0][lane_id() / 4], both[second_tile][lane_id() / 4]};

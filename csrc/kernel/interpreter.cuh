@@ -141,7 +141,7 @@ MK_DEVICE void run_consumer(const Step& step) {
   }
 }
 
-// Its release covers the consumers' stores, so none of them waits for a fence.
+// This warp's release also publishes the consumers' stores, so they never stall on a fence.
 MK_DEVICE void run_storer(const Step& step) {
   for_each_job([&](const Job& job, Cursor<kJobs> cursor) {
     cursor.await_filled(shared().job_computed);

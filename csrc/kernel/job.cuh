@@ -1,4 +1,4 @@
-// A job is a piece of a task with every run-time choice made. The planner writes jobs into shared
+// A job is a part of a task with every run-time choice made. The planner writes jobs into shared
 // memory, and each other role walks the same jobs in the same order.
 #pragma once
 
@@ -14,9 +14,9 @@ struct Product {
   Matrix weights;
   const bf16* input;  // [column][depth]
   int tiles;
-  bool normed;  // the input still lacks its 1 / rms, which the sums receive instead
+  bool normed;  // the input is not yet divided by its RMS, so the sums must be
   int first_output;
-  int output_stride;  // between columns, where the operation alone does not fix it
+  int output_stride;  // between columns, for an output whose width differs by layer
 };
 
 // Attends from one sequence's queries to up to 32 pages of one KV head.
@@ -24,7 +24,7 @@ struct PageRun {
   int column, kv_head, pages;
   int positions;       // the sequence's live columns, of which `column` is the first
   int first_position;  // of the first page
-  int first_visible;   // from `column`. It may be negative.
+  int first_visible;   // the first position in the window of `column`; may be negative
   int partial;
   bool rotary;
   const bf16* qk_norm;
@@ -45,7 +45,7 @@ struct Job {
   Wait input;
   int signal;        // kNoCounter on all but a task's last job
   unsigned columns;  // a bit for each batch column that takes part
-  bool carries;      // the sums go on into the next job
+  bool carries;      // the next job continues these sums, so there is no epilogue yet
   int router_layer;  // whose router a published residual feeds, or kNoLayer
   int expert;        // whose routing weight applies, or kDense
   union {

@@ -81,7 +81,7 @@ MK_DEVICE void stage(Stager& stager, const Job& job, bool needs_rms) {
     stager.stage(rows, rows * row_bytes, [&](Piece piece, Barrier& landed) {
       if (columns >> lane_id() & 1)
         ptx::copy_bulk(piece.row(own_row), from + start, row_bytes, landed);
-      // Only the epilogue needs it, so it rides with the last piece while the copies fly.
+      // Only the epilogue needs the RMS, so it is summed while the last piece is being copied.
       if (needs_rms && start + chunk == depth) norm::measure(stager.step);
     });
   }
@@ -115,13 +115,13 @@ MK_DEVICE void scale_rows(float4 (&sums)[kGroups], float upper, float lower) {
   for (float4& sum : sums) sum = {sum.x * upper, sum.y * upper, sum.z * lower, sum.w * lower};
 }
 
-// A lone tile fills both halves of the mma.
+// A lone tile, the last of an odd number, fills both halves of the mma.
 template <class Format>
 MK_DEVICE void multiply_pair(Consumer& consumer, float4 (&sums)[kGroups], const Inputs& inputs,
                              int blocks, bool lone) {
   const Format tiles(consumer, lone);
   // The sums may hold other experts' terms, and there are no registers for a second set. So they
-  // pass into these rows' units and back.
+  // are divided by these rows' scales before the products, and multiplied by them afterwards.
   float2 scales;
   if constexpr (Format::kScaled) {
     scales = tiles.scales();

@@ -9,9 +9,9 @@
 namespace mk {
 
 struct Producer {
-  // Every hand-off between SMs queues behind the bytes in flight, and too few starve the stream.
+  // More bytes in flight delay every hand-off between SMs, and fewer leave bandwidth unused.
   static constexpr int kBytesInFlight = 60 * 1024, kBytesInFlightWhenAhead = 41 * 1024;
-  // Nearly the pace of an SM's share of the memory's bandwidth.
+  // Prefetching this many lines in this many cycles takes nearly an SM's share of the bandwidth.
   static constexpr int kPrefetchLines = 32, kPrefetchCycles = 425;
 
   const Step& step;
@@ -44,7 +44,7 @@ struct Producer {
               [&](int slot, Barrier& landed) { ptx::copy_box(ring_slot(slot), map, box, landed); });
   }
 
-  // The vote keeps the lanes' books equal, whenever each of them looks.
+  // Lanes may test the barrier at different moments. The vote gives them all the same answer.
   static MK_DEVICE bool is_freed(Cursor<kSlots> slot) {
     return __ballot_sync(kWholeWarp, ptx::test(shared().slot_free[slot.index], slot.parity));
   }

@@ -17,7 +17,7 @@ namespace ptx {
 
 MK_DEVICE unsigned address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
-// threadIdx.x, but nothing that depends on it is moved out of a loop.
+// threadIdx.x, read so that the compiler cannot hoist what depends on it out of a loop.
 MK_DEVICE int reread_thread_index() {
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -169,7 +169,7 @@ MK_DEVICE uint2 widen_fp8(unsigned four) {
   const auto widen = [four](unsigned selector) {
     unsigned pair;  // each byte, extended by its sign
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "r"(selector));
-    // The exponent's bias is 7 and not 127, which a factor of 2^120 mends, for subnormals too.
+    // E4M3's exponent bias is 7 and BF16's is 127. Multiplying by 2^120 corrects subnormals too.
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(pair << 4 & 0x87f087f0), "r"(0x7b807b80));
     return pair;
   };

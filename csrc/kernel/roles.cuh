@@ -1,4 +1,4 @@
-// What each role's warp carries from job to job, and the moves that an operation can make with it.
+// The state that each role's warp keeps between jobs, and the calls that operations make on it.
 #pragma once
 
 #include "kernel/producer.cuh"
@@ -12,7 +12,7 @@ struct Planner {
   int task_index = 0;
   Task task{};
   Layer layer{};
-  int routed = kNoCounter;  // the counter behind the routing now in shared memory
+  int routed = kNoCounter;  // identifies the routing now in shared memory, by its counter
   int used_experts = 0;
   Cursor<kJobs> next;
   timeline::FirstTime<Event::kPlanned> planned;
@@ -70,7 +70,7 @@ struct Stager {
     next.advance();
   }
 
-  // Tells the consumers no more than that the job's input is ready.
+  // An empty piece, which only tells the consumers that the job's input is ready.
   MK_DEVICE void stage_nothing() {
     stage(0, 0, [](Piece, Barrier&) {});
   }
@@ -128,8 +128,8 @@ struct Consumer {
 
   // The two may be the same slot.
   MK_DEVICE void release_slots(Slot first, Slot second) {
-    // An arrival alone can overtake reads that are queued behind a slow global access, and the
-    // next copy then lands under them.
+    // Reads of the slot can be queued behind a slow global access. Without the fence, the arrival
+    // could overtake them, and the next copy would overwrite the slot before they ran.
     ptx::fence_shared_for_copy_engine();
     __syncwarp();
     if (lane_id() == 0) ptx::arrive(shared().slot_free[first.index]);

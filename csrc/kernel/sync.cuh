@@ -11,13 +11,13 @@ namespace mk {
   __threadfence_system();
   fault.raised = 1;
   __threadfence_system();
-  // The first wait to expire may be a mere victim, so let the others report too.
+  // This wait may only be stuck behind another one, so give the others time to report too.
   for (int i = 0; i < 200; ++i) __nanosleep(500'000);
   __trap();
   __builtin_unreachable();
 }
 
-// Counts only the ticks that it sees. The clock runs on while another process has the GPU.
+// The clock runs on while another process has the GPU, so a jump of any size counts as one tick.
 struct Timeout {
   int ticks_left;
   unsigned tick = now();
@@ -33,7 +33,7 @@ struct Timeout {
 
 MK_DEVICE void await(Barrier& barrier, int parity) {
   if (__builtin_expect(ptx::try_wait(barrier, parity), true)) return;
-  // A stuck counter stalls these barriers too. It is the cause, so it gets to report first.
+  // A stuck counter stalls these barriers too. The longer timeout lets the counter report first.
   for (Timeout timeout{8 * shared().timeout_ticks}; !ptx::try_wait(barrier, parity);)
     if (timeout.has_run_out()) give_up(-1, kNoCounter, 0, 0);
 }

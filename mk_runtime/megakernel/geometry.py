@@ -20,7 +20,7 @@ MAX_SPLITS = 36
 
 
 class RowFormat(NamedTuple):
-    """Matrices whose rows are alike share a tensor map."""
+    """Matrices with the same row length and value size share a tensor map."""
 
     depth: int
     value_bytes: int
@@ -31,7 +31,7 @@ class RowFormat(NamedTuple):
 
     @property
     def chunk(self) -> int:
-        """The longest equal pieces, of whole lines, in which a row goes through the ring."""
+        """How many of a row's values go into one slot: whole lines that divide it evenly."""
         return next(n for n in range(MAX_CHUNK, 0, -self.line_values) if self.depth % n == 0)
 
 
@@ -41,7 +41,7 @@ class Geometry:
     sms: int
     shared_bytes: int = 227 * 1024
     positions: int = 1
-    """The most that one sequence has in a step: its own token, and a draft."""
+    """The most tokens that one sequence has in a step: its own, and a draft."""
 
     @property
     def attention(self) -> Attention:
@@ -111,7 +111,7 @@ class Geometry:
         return range(kv_head * each, (kv_head + 1) * each)
 
     def prefetches(self, columns: int) -> bool:
-        """It pays for a narrow batch of a dense model, whose ring fills while attention runs."""
+        """Prefetching pays for a narrow batch of a dense model, whose ring fills in attention."""
         return self.experts is None and self.spec.block == "sequential" and columns <= 2
 
     @property

@@ -126,7 +126,7 @@ class _Builder:
         return self.full(counter)
 
     def on_every_sm(self, task: Task, share: int, shares: int) -> None:
-        """One of the `shares` of each SM's share."""
+        """Cuts each SM's part of the work into `shares`, and places the one numbered `share`."""
         sms = self.geometry.sms
         for sm in range(sms):
             self.place(sm, task._replace(first=shares * sm + share, parts=shares * sms))

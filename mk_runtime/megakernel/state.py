@@ -29,7 +29,7 @@ class StepState:
     qkv: Tensor
     partials: Tensor
     lse: Tensor
-    """Base 2."""
+    """The log-sum-exp of each partial's scores, in base 2."""
     attended: Tensor
     activations: Tensor
     """`[used expert, column, width]`, flat because the width differs between layers."""

@@ -30,10 +30,10 @@ class Wait(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A piece of one operation.
+    """A part of one operation.
 
     Most take `tiles` tiles of output rows from `first`; for COMBINE a tile is a slice of a head.
-    GATE_UP and ATTENTION do not know their work ahead, and take part `first` of `parts`;
+    GATE_UP and ATTENTION are divided at run time, and take part `first` of `parts`;
     for ATTENTION, `first` is `kv_head * parts + part`. COMBINE repeats ATTENTION's `parts`.
     """
 
@@ -44,7 +44,7 @@ class Task(NamedTuple):
     parts: int = 0
     input: Wait = Wait()
     routing: Wait = Wait()
-    """The counter behind the router's logits, for the MLP tasks of an expert layer."""
+    """Until the router's logits are complete. Only the MLP tasks of an expert layer wait."""
     signal: int = NO_COUNTER
 
     @property

@@ -15,25 +15,28 @@ from support.kernel_rig import FIVE_LAYERS, NORTH, OTHERS, SMALL
 H100_SXM, H100_PCIE = 132, 114
 
 
-@pytest.mark.parametrize("columns", BATCH_SIZES)
+def check_every_batch_size(geometry):
+    """Most sizes have the same tasks, and those are checked once. Returns the operations."""
+    schedules = {build_schedule(geometry, columns).placed: columns for columns in BATCH_SIZES}
+    for columns in schedules.values():
+        check_schedule(build_schedule(geometry, columns), geometry)
+    return {task.op for placed in schedules for _, task in placed}
+
+
 @pytest.mark.parametrize(
     ("config", "sms"),
     [(NORTH, H100_SXM), (FIVE_LAYERS, H100_PCIE), (SMALL, H100_SXM), (SMALL, 11)],
     ids=["north", "pcie", "small", "few-sms"],
 )
-def test_schedules_are_sound(config, sms, columns):
-    geometry = Geometry(spec_from_config(config), sms)
-    schedule = build_schedule(geometry, columns)
-    check_schedule(schedule, geometry)
-    assert {task.op for _, task in schedule.placed} == set(Op) - {Op.END, Op.IDLE, Op.PREFETCH}
+def test_schedules_are_sound(config, sms):
+    operations = check_every_batch_size(Geometry(spec_from_config(config), sms))
+    assert operations == set(Op) - {Op.END, Op.IDLE, Op.PREFETCH}
 
 
 @pytest.mark.parametrize("sms", [H100_SXM, H100_PCIE])
 @pytest.mark.parametrize("model", OTHERS)
-@pytest.mark.parametrize("columns", [1, 8])
-def test_the_other_families_schedules_are_sound(model, sms, columns):
-    geometry = Geometry(spec_from_config(OTHERS[model]), sms)
-    check_schedule(build_schedule(geometry, columns), geometry)
+def test_the_other_families_schedules_are_sound(model, sms):
+    check_every_batch_size(Geometry(spec_from_config(OTHERS[model]), sms))
 
 
 def test_a_sequential_mlp_that_starts_before_attention_ends_is_caught():

@@ -31,8 +31,9 @@ FLAGS += [
 
 
 def compile_for_host(source, generated):
-    files = sorted(file for top in (HEADERS, SOURCES) for file in top.rglob("*") if file.is_file())
-    inputs = repr([FLAGS, generated, *(file.read_bytes() for file in (source, *files))])
+    files = sorted(file for top in (HEADERS, source.parent) for file in top.rglob("*.*"))
+    files.append(SOURCES / "service" / "forward.h")
+    inputs = repr([FLAGS, generated, *(file.read_bytes() for file in files)])
     library = CACHE / f"emulated-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}.so"
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)

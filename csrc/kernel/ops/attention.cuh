@@ -4,8 +4,8 @@
 // split of one KV head, and leaves a partial for each column that it touches. A sequence with a
 // draft has several columns, which take turns at each page while it is in the ring.
 //
-// The pages stream in before this step's QKV is done, so this step's keys and values are read from
-// the staged projection. The split that has a key's page also appends it.
+// Pages load before this step's QKV is done, so new keys and values are read from the staging area.
+// Appending them races with the page's load, a data race in PTX's terms, on rows that nobody reads.
 #pragma once
 
 #include "kernel/ops/qkv.cuh"
@@ -56,7 +56,7 @@ struct Division {
   }
 };
 
-// Splits and rows both rise along the pages, so no two partials share a sum.
+// Along the pages neither the split nor the row ever falls, so each pair has a sum of its own.
 MK_DEVICE int partial_index(int split, int row) { return split + row; }
 constexpr int kPartialsPerPosition = kMaxSplits + kMaxColumns;
 

@@ -13,7 +13,7 @@ struct Publication {
   int router_layer;
 };
 
-// Readies an owner to publish through the norm `weights`, and to feed any router of `layer`.
+// Loads what an owner needs to publish: its rows of the norm's `weights`, and of any `router`.
 MK_DEVICE Publication prepare(const Task& task, const bf16* weights, const bf16* router,
                               int layer) {
   const bool owned = 2 * lane_id() < task.tiles * kTileRows;
@@ -22,7 +22,7 @@ MK_DEVICE Publication prepare(const Task& task, const bf16* weights, const bf16*
   return {word, router ? layer : kNoLayer};
 }
 
-// The same for the input of `layer`, which only a parallel block routes by.
+// The same for the input of `layer`. Only in a parallel block does the router read that input.
 MK_DEVICE Publication prepare_input(const Planner& planner, int layer) {
   const Layer* reader = planner.step.layers + layer;
   return prepare(planner.task, reader->norm, kParallelBlocks ? reader->router : nullptr, layer);

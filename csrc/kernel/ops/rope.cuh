@@ -1,4 +1,4 @@
-// Norms a query or key head, where the model does that, and turns it by RoPE.
+// Applies QK norm, where the model has it, and RoPE to a query or key head.
 //
 // Both need the whole head, which no SM has until attention stages it.
 #pragma once
@@ -30,7 +30,7 @@ struct Rotation {
         query_weight[i] = {__ldg(query + at.x), __ldg(query + at.y)};
         key_weight[i] = {__ldg(key + at.x), __ldg(key + at.y)};
       }
-      // Reducing in float64 stays exact at any position, without sincosf's local memory.
+      // Range reduction in float64 is accurate at any position. sincosf's would use local memory.
       const float angle = position * shared().rope_frequencies[lane_id() + 32 * i];
       const double turns = angle * 0.15915494309189535;
       sincospif(2 * float(turns - rint(turns)), &sine[i], &cosine[i]);

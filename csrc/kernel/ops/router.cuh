@@ -18,8 +18,8 @@ MK_DEVICE long long* own_sums(const Step& step, int layer, int column) {
          (layer * kColumns + column) * kExperts + lane_id();
 }
 
-// Puts the owner's columns of the router into shared memory. The previous router's are free, since
-// the planner has already waited for its result.
+// Puts the owner's columns of the router into shared memory. The previous layer's are no longer in
+// use, since the planner has already waited for that layer's logits.
 MK_DEVICE void fetch(const Task& task, const bf16* weights) {
   const uint4* own = reinterpret_cast<const uint4*>(weights + lane_id() * kHidden) + task.first;
 #pragma unroll

@@ -9,7 +9,7 @@
 
 namespace mk::top_k {
 
-// A key orders like its logit, and names its expert in the low byte, so that one reduction finds
+// A key sorts like its logit, and holds its expert in the low byte, so that one reduction finds
 // both. The logit keeps 15 bits of mantissa. A tie goes to the lower expert.
 constexpr unsigned kExpertBits = 0xff;
 static_assert(kExperts <= kExpertBits + 1);
@@ -24,9 +24,9 @@ MK_DEVICE float logit_of(unsigned key) {
 }
 
 using router::kExpertsPerLane;
-// One warp is bound by latency, so it works on several columns side by side. Four columns go
-// in two turns: given constant places for four bits of `takers`, ptxas 13.0 may pack the wrong
-// ones.
+// One warp is bound by latency, so it works on several columns side by side. The build for four
+// columns takes two at a time: with all four bit positions of `takers` constant, ptxas 13.0 has
+// packed the wrong predicates into them.
 constexpr int kAtOnce = kColumns > 4 ? 4 : kColumns > 1 ? 2 : 1;
 
 struct Logits {

@@ -18,7 +18,7 @@ Clock = NDArray[np.int32]
 
 
 def check_schedule(schedule: Schedule, geometry: Geometry) -> None:
-    """Raises ScheduleError. With exact counts, what holds in one legal order holds in all."""
+    """Raises ScheduleError. Each wait is for all signallers, so checking one order covers all."""
     _check_counts(schedule)
     sms, footprints = schedule.sms, Footprints(geometry)
     buffers = {name: _Buffer(size, sms) for name, size in buffer_sizes(geometry).items()}

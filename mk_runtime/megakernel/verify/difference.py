@@ -1,4 +1,4 @@
-"""Finds the first task at which the kernel and the reference interpreter part ways."""
+"""Finds the first task at which the kernel and the reference interpreter disagree."""
 
 from bisect import bisect_left
 from dataclasses import fields, replace
