@@ -7,15 +7,30 @@ from typing import Any
 
 from mk_runtime.errors import StartupError
 from mk_runtime.models.families import cohere2_moe, llama, qwen3, qwen3_moe
+from mk_runtime.models.families.rope import merged_rope
 from mk_runtime.models.fields import Fields
 from mk_runtime.models.quantization import compressed_tensors
 from mk_runtime.models.spec import ModelSpec
 
 _FAMILIES = {"cohere2_moe": cohere2_moe, "llama": llama, "qwen3": qwen3, "qwen3_moe": qwen3_moe}
+# ModelOpt, AutoGPTQ and AutoAWQ may name their quantisation only in a file of their own.
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
-def read_spec(folder: Path, fp8: bool = False) -> ModelSpec:
-    return spec_from_config(read_config(folder), fp8)
+def read_spec(
+    folder: Path, fp8: bool = False, overrides: Mapping[str, Any] | None = None
+) -> ModelSpec:
+    """The fields of `overrides` replace those of config.json."""
+    values = read_config(folder)
+    try:
+        spec = spec_from_config(_overridden(values, overrides or {}), fp8)
+    except StartupError as error:
+        if overrides:
+            raise StartupError(f"After --json-model-override-args: {error}") from None
+        raise
+    if spec.quantization != "stored":
+        _refuse_other_quantization(folder)
+    return spec
 
 
 def spec_from_config(values: Mapping[str, Any], fp8: bool = False) -> ModelSpec:
@@ -32,6 +47,19 @@ def spec_from_config(values: Mapping[str, Any], fp8: bool = False) -> ModelSpec:
         raise config.error("head_dim", "RoPE needs an even head size")
     spec = compressed_tensors.as_stored(spec, config)
     return compressed_tensors.quantised_on_load(spec) if fp8 else spec
+
+
+def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {**values, **overrides, **merged_rope(Fields(values), Fields(overrides))}
+
+
+def _refuse_other_quantization(folder: Path) -> None:
+    for path in (Path(folder, name) for name in QUANTIZATION_FILES):
+        if path.exists():
+            raise StartupError(
+                f"{path} says that the weights are quantised in a format that is not supported: "
+                "use the BF16 checkpoint, with --quantization fp8 if you wish."
+            )
 
 
 def read_config(folder: Path) -> dict[str, Any]:

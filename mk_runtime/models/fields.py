@@ -39,7 +39,8 @@ class Fields:
     def error(self, name: str, problem: str) -> StartupError:
         value = json.dumps(self._values.get(name), default=repr)
         found = "is not set" if self.get(name) is None else f"is {_shorten(value)}"
-        return StartupError(f"In config.json, {self._prefix}{name} {found}, but {problem}.")
+        field = json.dumps(self._prefix + name)[1:-1]  # The name may hold a line break.
+        return StartupError(f"In config.json, {field} {found}, but {problem}.")
 
     def integer(
         self, name: str, default: int | None = None, *, least: int = 1, most: int = _MAX_INTEGER

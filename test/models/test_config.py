@@ -35,6 +35,46 @@ def test_yarn_raises_the_context_as_qwen_documents_it():
     assert spec_from_config(QWEN | {"rope_scaling": YARN}).max_positions == 131_072
 
 
+def spec_of(folder, config, **overrides):
+    (folder / "config.json").write_text(json.dumps(config))
+    return read_spec(folder, overrides=overrides)
+
+
+QWEN_YARN = QWEN | {"rope_scaling": YARN}
+QWEN_5 = QWEN | {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+
+
+@pytest.mark.parametrize(
+    ("stored", "overrides", "meant"),
+    [
+        (QWEN, {"num_hidden_layers": 2}, QWEN | {"num_hidden_layers": 2}),
+        (QWEN, {"rope_scaling": YARN}, QWEN_YARN),
+        (QWEN_5, {"rope_scaling": YARN}, QWEN_YARN),
+        (QWEN_5, {"rope_parameters": YARN}, QWEN_YARN),
+        (QWEN_5 | {"rope_scaling": YARN}, {}, QWEN_YARN),
+        (QWEN_5, {"rope_theta": 500}, QWEN | {"rope_theta": 500}),
+        (QWEN_YARN, {"rope_scaling": None}, QWEN),
+        (QWEN_YARN, {"rope_scaling": {"factor": 2}}, QWEN | {"rope_scaling": YARN | {"factor": 2}}),
+        (QWEN | {"rope_scaling": YARN | {"x": 1}}, {"rope_scaling": {"x": None}}, QWEN_YARN),
+        (LLAMA, {"rope_scaling": YARN}, LLAMA | {"rope_scaling": YARN}),
+    ],
+)
+def test_overrides_mean_the_same_as_an_edited_config(tmp_path, stored, overrides, meant):
+    assert spec_of(tmp_path, stored, **overrides) == spec_from_config(meant)
+
+
+def test_a_bad_override_names_its_flag(tmp_path):
+    with pytest.raises(StartupError, match=r"--json-model-override-args: .* hidden_size is 0"):
+        spec_of(tmp_path, QWEN, hidden_size=0)
+
+
+@pytest.mark.parametrize("name", ["hf_quant_config.json", "quantize_config.json"])
+def test_quantisation_that_only_another_file_names_is_refused(tmp_path, name):
+    (tmp_path / name).write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(StartupError, match=name):
+        spec_of(tmp_path, LLAMA)
+
+
 def test_north():
     spec = spec_from_config(NORTH)
     layers = list(enumerate(spec.layers))
@@ -102,6 +142,13 @@ def test_an_unreadable_config_is_named(tmp_path, content):
         (QWEN, "mlp_only_layers", ["0"]),
         (QWEN, "shared_expert_intermediate_size", 512),
         (QWEN, "rope_scaling", {"rope_type": "yarn", "factor": 4, "mscale": 2}),
+        (QWEN, "rope_scaling", YARN | {"attn_factor": 0.878}),
+        (QWEN, "rope_scaling", YARN | {"low_freq_factor": 1}),
+        (QWEN, "rope_scaling", YARN | {"rope_type": "default"}),
+        (QWEN, "rope_scaling", {"factor": 4}),
+        (QWEN, "rope_parameters", {"rope_type": "default", "mrope_section": [8, 8]}),
+        (LLAMA, "rotary_pct", 0.25),
+        (LLAMA, "no_rope_layers", [1, 0]),
     ],
 )
 def test_what_we_do_not_implement_is_refused_by_name(base, field, value):

@@ -1,37 +1,45 @@
 """Rotary frequencies from a config, rounded to float32 where transformers rounds them."""
 
 import math
+import re
 import struct
-from typing import Literal
+from typing import Any, Literal
 
 from mk_runtime.models.fields import Fields
 from mk_runtime.models.spec import Rope
 
 _MOST_STRETCH = 1024
+# transformers 4 writes rope_theta and rope_scaling. Version 5 puts both in rope_parameters.
+_SECTIONS = ("rope_scaling", "rope_parameters")
+_UNSCALED_FIELDS = ("rope_theta", "partial_rotary_factor")
+_TRAINED = "original_max_position_embeddings"
+_FIELDS_OF_KIND = {
+    "default": (),
+    "llama3": ("factor", _TRAINED, "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", _TRAINED, "attention_factor", "beta_fast", "beta_slow", "truncate"),
+}
 
 
 def read_rope(
     config: Fields, head_size: int, pairing: Literal["adjacent", "halves"], default_positions: int
 ) -> tuple[Rope, int]:
     """Also returns the model's number of positions, which YaRN may raise."""
-    # transformers 4 writes rope_theta and rope_scaling. Version 5 puts both in rope_parameters.
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    rope.forbid("full_attention", "sliding_attention")
-    for fields in (config, rope):
-        fields.require(partial_rotary_factor=1.0)
-    theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
-    if theta <= 1:
-        raise (rope if rope.get("rope_theta") else config).error("rope_theta", "it must be above 1")
+    rope = _section(config)
+    kind = rope.choice(_kind_field(rope), list(_FIELDS_OF_KIND), "default")
+    _refuse_other_fields(config, rope, kind)
+    places = (rope, config, config.section("rope_parameters"))
+    for place in places:
+        place.require(partial_rotary_factor=1.0)
+    place = next((each for each in places if each.get("rope_theta") is not None), config)
+    if (theta := place.number("rope_theta", 10_000.0)) <= 1:
+        raise place.error("rope_theta", "it must be above 1")
     powers = (theta ** _float32(dim / head_size) for dim in range(0, head_size, 2))
     frequencies = [_float32(1 / _float32(power)) for power in powers]
     positions = config.integer("max_position_embeddings", default_positions)
 
-    kind_field = "type" if rope.get("rope_type") is None else "rope_type"
-    kind = rope.choice(kind_field, ["default", "llama3", "yarn"], "default")
     if kind == "default":
         return Rope(tuple(frequencies), pairing), positions
-    trained_field = "original_max_position_embeddings"
-    trained = config.integer(trained_field, rope.integer(trained_field, positions))
+    trained = config.integer(_TRAINED, rope.integer(_TRAINED, positions))
     factor = rope.number("factor")
     if not 1 <= factor <= _MOST_STRETCH:
         raise rope.error("factor", f"it must be from 1 to {_MOST_STRETCH}")
@@ -42,6 +50,40 @@ def read_rope(
     gain = rope.number("attention_factor", 1 + 0.1 * math.log(factor))
     stretched = Rope(_stretch(frequencies, kept, factor), pairing, gain)
     return stretched, max(positions, int(trained * factor))
+
+
+def merged_rope(config: Fields, overrides: Fields) -> dict[str, Any]:
+    """As in SGLang, an override of RoPE keeps the fields that it does not name.
+
+    If it is null or of another kind, it keeps only those that do not describe the old scaling.
+    """
+    if not {*_SECTIONS, "rope_theta"} & set(overrides.names()):
+        return {}
+    old, new = _section(config), _section(overrides)
+    kind = old.get(_kind_field(old))
+    replaces = new.get(_kind_field(new), kind) != kind or any(map(overrides.is_null, _SECTIONS))
+    merged = {name: old.get(name) for name in (_UNSCALED_FIELDS if replaces else old.names())}
+    merged["rope_theta"] = overrides.get("rope_theta", old.get("rope_theta"))
+    return {"rope_scaling": merged | {name: new.get(name) for name in new.names()}}
+
+
+def _section(config: Fields) -> Fields:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def _kind_field(rope: Fields) -> str:
+    return "type" if rope.get("rope_type") is None else "rope_type"
+
+
+def _refuse_other_fields(config: Fields, rope: Fields, kind: str) -> None:
+    """A RoPE field that went unread would give fluent but wrong text."""
+    rope.require(type=kind)
+    known = ("type", "rope_type", *_UNSCALED_FIELDS, *_FIELDS_OF_KIND[kind])
+    for name in rope.names():
+        if name not in known and rope.get(name) is not None:
+            raise rope.error(name, f"RoPE of the type {kind} is implemented without that field")
+    about_rope = filter(re.compile(r"(^|_)(m?rope|rotary)(_|$)").search, config.names())
+    config.forbid(*(name for name in about_rope if name not in (*_SECTIONS, *_UNSCALED_FIELDS)))
 
 
 def _stretch(frequencies: list[float], kept: list[float], factor: float) -> tuple[float, ...]:
@@ -63,7 +105,6 @@ def _kept_by_llama3(rope: Fields, frequencies: list[float], trained: int) -> lis
 
 def _kept_by_yarn(rope: Fields, head_size: int, theta: float, trained: int) -> list[float]:
     """Linear in the pair's index, between those that turned beta_fast and beta_slow times."""
-    rope.forbid("mscale", "mscale_all_dim")
     first, last = (
         head_size / 2 * math.log(trained / (math.tau * rope.number(name, turns)), theta)
         for name, turns in (("beta_fast", 32), ("beta_slow", 1))
