@@ -15,7 +15,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from mk_frontend import preflight
-from mk_frontend.flags import Parser, expand_config, parse_flags
+from mk_frontend.flags import expand_config, parse_flags
+from mk_frontend.flags.parsing import Parser
 from mk_runtime.errors import StartupError
 from mk_runtime.server_process import ServerProcess, base_url, free_port, stop, tie_to_this_process
 

@@ -32,8 +32,16 @@ def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], Non
         find_nvcc()
 
     needs_weights = options.load_format != "dummy"
-    folder = model_folder(options.model_path, weights=needs_weights, revision=flags.revision)
-    if not read_spec(folder).quantization and options.quantization == "compressed-tensors":
+    overrides = options.json_model_override_args
+    folder = model_folder(
+        options.model_path,
+        weights=needs_weights,
+        revision=flags.revision,
+        download_dir=flags.download_dir,
+        overrides=overrides,
+    )
+    spec = read_spec(folder, overrides=overrides)
+    if not spec.quantization and options.quantization == "compressed-tensors":
         raise StartupError(f"--quantization compressed-tensors: {folder} is not stored that way.")
     eos_token_ids(folder)
     if needs_weights:

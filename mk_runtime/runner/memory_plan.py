@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 GIB = 2**30
 GPU_CHUNK_TOKENS = 8192
 CPU_CHUNK_TOKENS = 2048
+# For --chunked-prefill-size -1. The activations of a whole long context would not fit on the GPU.
+UNCHUNKED_TOKENS = 32_768
 # For the megakernel's buffers, kernels that load later, and gaps in PyTorch's allocator.
 GPU_MARGIN_BYTES = GIB
 # Other programs need the host's memory too, so the pools take more only when a flag says so.
@@ -66,6 +68,9 @@ def choose_limits(options: Options, spec: ModelSpec, placement: Placement) -> Ba
     default_chunk = GPU_CHUNK_TOKENS if placement.on_gpu else CPU_CHUNK_TOKENS
     rows = min(rows, MAX_COLUMNS)
     chunk_tokens = min(options.chunked_prefill_size or default_chunk, rows * context)
+    if options.chunked_prefill_size == -1:
+        chunk_tokens = min(context, UNCHUNKED_TOKENS)
+        log.info("Prompts of up to %d tokens are prefilled in one pass.", chunk_tokens)
     return BatchLimits(context, rows, chunk_tokens, _positions(options))
 
 

@@ -31,7 +31,8 @@ TIMED_STEPS = 3
 
 class ModelRunner:
     def __init__(self, options: Options) -> None:
-        self.spec = spec = read_spec(Path(options.model_path), fp8=options.quantization == "fp8")
+        fp8, overrides = options.quantization == "fp8", options.json_model_override_args
+        self.spec = spec = read_spec(Path(options.model_path), fp8, overrides)
         self.placement = place = choose_placement(options, spec)
         self.limits = choose_limits(options, spec, place)
         if place.backend == "megakernel":

@@ -1,7 +1,8 @@
 """The flags that the scheduler process reads. Nothing here imports SGLang."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,7 @@ class Options:
 
     model_path: str
     """A local folder: a hub name has been downloaded by the time the scheduler starts."""
+    json_model_override_args: Mapping[str, Any] = field(default_factory=dict, hash=False)
     load_format: Literal["auto", "dummy"] = "auto"
     device: Literal["cpu", "cuda"] | None = None
     gpu_id: int = 0
@@ -23,6 +25,7 @@ class Options:
     swa_full_tokens_ratio: float | None = None
     max_running_requests: int | None = None
     chunked_prefill_size: int | None = None
+    """-1 asks for no chunks."""
     disable_radix_cache: bool = False
     speculative_algorithm: Literal["NGRAM"] | None = None
     speculative_num_draft_tokens: int | None = None

@@ -36,7 +36,7 @@ def test_a_pasted_sglang_command(capsys):
         "--enable-lora",
         "--lora-paths a b",
         "--quantization awq",
-        "--kv-cache-dtype fp8_e4m3",
+        "--kv-cache-dtype fp4_e2m1",
         "--speculative-algorithm EAGLE",
         "--grammar-backend outlines",
         "--default-chat-template-kwargs [1]",
@@ -45,7 +45,9 @@ def test_a_pasted_sglang_command(capsys):
         "--load-format pt",
         "--port 70000",
         "--mem-fraction-static nan",
-        "--chunked-prefill-size -1",
+        "--chunked-prefill-size -2",
+        "--kv-cache-dtype bf16 --dtype float32",
+        "--json-model-override-args {",
         "--context-length 8k",
         "--max-total-tokens",
         "stray",
@@ -59,6 +61,20 @@ def test_refused_by_name(line):
 def test_a_refused_flag_is_found_among_ignored_ones():
     with pytest.raises(StartupError, match=r"support --enable-lora \("):
         parse("--cuda-graph-bs-decode 1 2 4 --enable-lora --max-prefill-tokens -1")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("--prot", "--port"), ("--context_length", "--context-length"), ("--tp-sise", "--tp-size")],
+)
+def test_a_mistyped_flag_gets_the_nearest(typed, meant):
+    with pytest.raises(StartupError, match=rf"support {typed} \(did you mean {meant}\?\)"):
+        parse(f"{typed} 1")
+
+
+def test_bf16_kv_sets_the_dtype_on_any_device():
+    assert parse("--kv-cache-dtype bf16 --device cpu").options.dtype == "bfloat16"
+    assert parse("--kv-cache-dtype auto").options.dtype is None
 
 
 def test_keywords_mean_the_same_as_flags():
@@ -80,13 +96,53 @@ def test_the_command_line_overrides_a_config_file(tmp_path):
     assert (flags.server["port"], flags.server["enable_metrics"]) == (2, True)
 
 
+@pytest.fixture
+def configured(tmp_path):
+    def parse_file(content):
+        (tmp_path / "server.yaml").write_text(content)
+        return parse(f"--config {tmp_path}/server.yaml")
+
+    return parse_file
+
+
 @pytest.mark.parametrize(
-    ("content", "cause"), [("tp-size: 2", "--tp-size 2"), ("[1", "line 1"), ("- 1", "must map")]
+    "text", ["0123456", "1.10", "1e3", "0x1F", "1_000", "12:30", "no", "True", "2026-1-2", ".inf"]
 )
-def test_a_bad_config_file(tmp_path, content, cause):
-    (tmp_path / "server.yaml").write_text(content)
+def test_a_value_in_a_config_file_is_its_text(configured, text):
+    names = ["api-key", "served_model_name", "revision"]
+    lists = f"uvicorn-access-log-exclude-prefixes:\n- {text}\nextra-metric-labels:\n  v: {text}\n"
+    flags = configured(lists + "".join(f"{name}: {text}\n" for name in names))
+    assert flags.server["api_key"] == flags.server["served_model_name"] == flags.revision == text
+    assert flags.server["uvicorn_access_log_exclude_prefixes"] == [text]
+    assert flags.server["extra_metric_labels"] == {"v": text}
+
+
+def test_switches_objects_and_blanks_in_a_config_file(configured):
+    flags = configured(
+        "enable-metrics: yes\nlog-requests: 'False'\nenable-lora: false\nrevision:\nport: 08000\n"
+        "preferred-sampling-params: {temperature: 0.50, ignore_eos: true}"
+    )
+    assert (flags.server["enable_metrics"], flags.server["log_requests"]) == (True, False)
+    assert (flags.revision, flags.server["port"]) == (None, 8000)
+    assert flags.server["preferred_sampling_params"] == {"temperature": 0.5, "ignore_eos": True}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("tp-size: 2", "--tp-size 2"),
+        ("[1", "line 1"),
+        ("- 1", "must map"),
+        ("", "must map"),
+        ("port: [[1]]", "line 1"),
+        *((f"api-key: {blank}", "api-key has no") for blank in ["", "''", "~", "[]", "#secret"]),
+        ("api_key:\nport: 1", "api-key has no"),
+        ("api: null", "api-key has no"),
+    ],
+)
+def test_a_bad_config_file(configured, content, cause):
     with pytest.raises(StartupError, match=cause):
-        parse(f"--config {tmp_path}/server.yaml")
+        configured(content)
 
 
 def test_help_lists_only_what_is_honoured(capsys):

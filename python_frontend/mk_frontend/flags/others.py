@@ -1,8 +1,9 @@
 """SGLang's flags that we do not honour. Whatever is not listed here is refused by name."""
 
+import difflib
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mk_frontend.errors import StartupError
 
@@ -11,7 +12,6 @@ FIXED = {
     "--dp-size": "1",
     "--ep-size": "1",
     "--grammar-backend": "xgrammar",
-    "--kv-cache-dtype": "auto",
     "--model-impl": "auto",
     "--nnodes": "1",
     "--node-rank": "0",
@@ -46,13 +46,13 @@ IGNORED = (
     "--speculative-ngram-*", "--speculative-num-steps", "--speculative-eagle-topk",
     # Processes, loading and logging
     "--*tokenizer-worker-num", "--soft-watchdog-timeout", "--weight-loader-*",
-    "--decode-log-interval", "--show-time-cost",
+    "--model-loader-extra-config", "--decode-log-interval", "--show-time-cost",
 )  # fmt: skip
 
 HINTS = {"--dp-size": " For one replica a GPU, use python -m mk_runtime.launch_router."}
 
 
-def check_other_flags(words: Sequence[str]) -> list[str]:
+def check_other_flags(words: Sequence[str], ours: Iterable[str]) -> list[str]:
     """Takes what our parser left over, and returns the names of the flags that are ignored."""
     ignored: list[str] = []
     refused: list[str] = []
@@ -65,7 +65,10 @@ def check_other_flags(words: Sequence[str]) -> list[str]:
             is_ignored = any(fnmatch.fnmatchcase(name, pattern) for pattern in IGNORED)
             (ignored if is_ignored else refused).append(name)
     if refused:
-        raise StartupError(f"This server does not support {', '.join(refused)} (see --help).")
+        known = [*ours, *FIXED, *ALIASES, *(name for name in IGNORED if "*" not in name)]
+        near = [each for name in refused for each in difflib.get_close_matches(name, known, 1, 0.8)]
+        hint = f"did you mean {', '.join(near)}?" if near else "see --help"
+        raise StartupError(f"This server does not support {', '.join(refused)} ({hint}).")
     return ignored
 
 
