@@ -11,15 +11,17 @@ import random
 import sys
 import urllib.error
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from mk_frontend.direct import open_direct
 from mk_runtime.errors import StartupError
-from mk_runtime.models.config import read_spec
+from mk_runtime.models.config import read_config, read_spec, with_overrides
 from mk_runtime.models.loader.hub import model_folder
 from mk_runtime.models.loader.memory import free_bytes, weight_bytes
 from mk_runtime.models.spec import ModelSpec
@@ -33,8 +35,8 @@ Candidates = list[tuple[float, int, None]]
 """The likeliest tokens at one position, as `/generate` lists them: (logprob, id, text)."""
 
 
-def main() -> None:
-    args = _parse_arguments()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse_arguments(argv)
     try:
         passed = _compare(args)
     except StartupError as error:
@@ -43,8 +45,8 @@ def main() -> None:
     sys.exit(0 if passed else 1)
 
 
-def _parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m mk_runtime.compare", description=__doc__)
+def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="mk-runtime compare", description=__doc__)
     add = parser.add_argument
     add("--url", default="http://127.0.0.1:30000")
     add("--api-key")
@@ -53,7 +55,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--dtype", choices=["bfloat16", "float32"], help="transformers' (default: the server's)")
     add("--new-tokens", type=int, default=64, help="to decode for each prompt (default: 64)")
     add("--tolerance", type=float, help="of the mean (default: 0.001 in float32, or else 0.15)")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if args.new_tokens < 2:
         parser.error("--new-tokens must be at least 2, since prefill gives the first")
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -65,8 +67,11 @@ def _compare(args: argparse.Namespace) -> bool:
     server = _call(args, "/server_info")
     if server["load_format"] == "dummy":
         raise StartupError("The server has random weights (--load-format dummy).")
-    folder = model_folder(args.model_path or server["model_path"], weights=True)
-    spec, dtype = read_spec(folder), args.dtype or server["dtype"]
+    overrides = json.loads(server.get("json_model_override_args", "{}"))
+    folder = model_folder(
+        args.model_path or server["model_path"], weights=True, overrides=overrides
+    )
+    spec, dtype = read_spec(folder, overrides=overrides), args.dtype or server["dtype"]
     needed, free = weight_bytes(spec, getattr(torch, dtype)), free_bytes(torch.device("cpu"))
     if needed > free:
         raise StartupError(
@@ -87,7 +92,10 @@ def _compare(args: argparse.Namespace) -> bool:
     }
     answers = _call(args, "/generate", request)
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_safetensors=True)
+    config = AutoConfig.for_model(**with_overrides(read_config(folder), overrides))
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, config=config, dtype=dtype, use_safetensors=True
+    )
     model = model.to(args.device).eval()
     prefill, decode = [], []
     for prompt, answer in zip(tqdm(prompts, desc="transformers"), answers, strict=True):
@@ -151,7 +159,7 @@ def _call(args: argparse.Namespace, route: str, body: object = None) -> Any:
         headers["Authorization"] = f"Bearer {args.api_key}"
     data = None if body is None else json.dumps(body).encode()
     try:
-        with urllib.request.urlopen(urllib.request.Request(url, data, headers)) as response:
+        with open_direct(urllib.request.Request(url, data, headers)) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         raise StartupError(f"{url} answered {error.code}: {error.read(500).decode()}") from None

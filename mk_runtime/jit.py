@@ -2,20 +2,28 @@
 
 import hashlib
 import json
+import logging
 import os
+import re
 import shutil
 import subprocess
+import sysconfig
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
+from mk_runtime.cuda.toolkit import find_nvcc
 from mk_runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).resolve().parent
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
-_SOURCE_SUFFIXES = {".cu", ".cuh", ".h"}
+_INCLUDE = re.compile(rb'#\s*include\s*["<](.+?)[">]')
+_ERROR_LINE = re.compile(r"\b(error|fatal) *:|cannot find|not found|No such file")
 _FLAGS = (
     "-std=c++20",
     "-O3",
@@ -37,13 +45,13 @@ class Library:
 
 def build_library(source: Path, generated: Mapping[str, str], flags: Sequence[str] = ()) -> Library:
     """Compile `source` for Hopper. It may include files of SOURCES and `generated` by name."""
-    nvcc = find_nvcc()
+    nvcc = str(find_nvcc())
     command = [nvcc, *_FLAGS, *flags]
     cache = cache_folder()
     try:
         version = _run([nvcc, "--version"], failure=f"{nvcc} does not run")
         inputs = [version, command[1:], source.name, sorted(generated.items())]
-        key = _digest(json.dumps([inputs, _source_digests(source)]).encode())
+        key = _digest(json.dumps([inputs, _source_digests(source, generated.values())]).encode())
         entry = cache / f"{source.stem}-{key}.json"
         return _read_entry(entry) or _compile(command, source, generated, entry)
     except OSError as error:
@@ -52,15 +60,22 @@ def build_library(source: Path, generated: Mapping[str, str], flags: Sequence[st
         ) from error
 
 
-def find_nvcc() -> str:
-    toolkits = filter(None, [os.environ.get("CUDA_HOME"), "/usr/local/cuda"])
-    for candidate in ["nvcc", *(f"{toolkit}/bin/nvcc" for toolkit in toolkits)]:
-        if found := shutil.which(candidate):
-            return found
-    raise StartupError(
-        "The megakernel needs nvcc, which is not on PATH, in CUDA_HOME or in /usr/local/cuda: "
-        "install the CUDA toolkit, or pass --decode-backend eager."
-    )
+def check_compilers() -> None:
+    """Takes a few seconds the first time, and then only looks into the cache."""
+    find_nvcc()
+    if not shutil.which(os.environ.get("CXX", "c++").split()[0]):
+        raise StartupError("nvcc needs a C++20 compiler: install g++ 11 or later.")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise StartupError("Triton needs Python's headers: install python3-dev or its like.")
+    build_library(SOURCES / "probe.cu", {})
+
+
+def compiler_error(failure: str, output: str) -> StartupError:
+    """Logs all that the compiler printed, and quotes its first error."""
+    log.error("%s. The compiler printed:\n%s", failure, output.rstrip())
+    lines = output.strip().split("\n")
+    cause = next(filter(_ERROR_LINE.search, lines), lines[0])
+    return StartupError(f"{failure}: {cause.strip().rstrip('.')}.")
 
 
 def cache_folder() -> Path:
@@ -73,23 +88,33 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
-def _source_digests(source: Path) -> list[str]:
-    nearby = sorted(source.parent.iterdir()) + sorted(SOURCES.rglob("*"))
-    files = [source, *(file for file in nearby if file.suffix in _SOURCE_SUFFIXES)]
-    return [f"{file.name} {_digest(file.read_bytes())}" for file in files]
+def _source_digests(source: Path, generated: Iterable[str]) -> list[str]:
+    """Of `source` and all that it may include, whatever the #if around an #include."""
+    digests: dict[Path, str] = {}
+
+    def visit(file: Path) -> None:
+        if file not in digests:
+            text = file.read_bytes()
+            digests[file] = f"{file.name} {_digest(text)}"
+            visit_includes(text, [file.parent, SOURCES])
+
+    def visit_includes(text: bytes, folders: list[Path]) -> None:
+        for name, folder in product(_INCLUDE.findall(text), folders):
+            if (file := folder / name.decode()).is_file():
+                visit(file.resolve())
+
+    visit(source)
+    visit_includes("\n".join(generated).encode(), [SOURCES])
+    return list(digests.values())
 
 
 def _run(command: Sequence[str], failure: str) -> str:
     done = subprocess.run(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     )
-    if done.returncode == 0:
-        return done.stdout
-    lines = done.stdout.strip().splitlines() or [f"exit status {done.returncode}"]
-    cause = next((line for line in lines if "error" in line or "fatal" in line), lines[0])
-    error = StartupError(f"{failure}: {cause.strip().rstrip('.')}.")
-    error.add_note(done.stdout)  # Tracebacks show it; the one-sentence report does not.
-    raise error
+    if done.returncode:
+        raise compiler_error(failure, done.stdout or f"exit status {done.returncode}")
+    return done.stdout
 
 
 def _read_entry(entry: Path) -> Library | None:
@@ -120,7 +145,7 @@ def _compile(
         built = scratch / "library.so"
         report = _run(
             [*command, f"-I{scratch}", f"-I{SOURCES}", str(source), "-o", str(built)],
-            failure=f"nvcc could not compile {source.name}",
+            failure=f"{command[0]} could not compile {source.name}",
         )
         digest = _digest(built.read_bytes())
         path = built.replace(_library_path(entry, digest))

@@ -1,6 +1,6 @@
 """One server a GPU, behind SGLang's cache-aware router.
 
-All flags of mk_runtime.launch_server apply. --host and --port are the router's, and --router-X
+All flags of `mk-runtime serve` apply. --host and --port are the router's, and --router-X
 gives sglang-router its flag --X.
 """
 
@@ -10,11 +10,11 @@ import signal
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 from mk_frontend import preflight
+from mk_frontend.direct import open_direct
 from mk_frontend.flags import expand_config, parse_flags
 from mk_frontend.flags.parsing import Parser
 from mk_runtime.errors import StartupError
@@ -52,9 +52,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _launch(argv: Sequence[str], processes: ExitStack) -> None:
-    parser = Parser(
-        prog="python -m mk_runtime.launch_router", description=__doc__, allow_abbrev=False
-    )
+    parser = Parser(prog="mk-runtime router", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--dp-size", "--data-parallel-size", "--dp", type=int, required=True, help="how many")
     add("--gpu-id-step", type=int, default=1, help="between GPUs, from --base-gpu-id on")
@@ -133,9 +131,8 @@ def _watch(router: subprocess.Popen[bytes], replicas: list[ServerProcess], url: 
 
 
 def _healthy_workers(url: str) -> int:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(f"{url}/readiness", timeout=5) as answer:
+        with open_direct(f"{url}/readiness", timeout=5) as answer:
             return json.load(answer)["healthy_workers"]
     except OSError:
         return 0

@@ -2,22 +2,21 @@
 
 import dataclasses
 import functools
-import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from mk_frontend import preflight
-from mk_frontend.chat import north
 from mk_frontend.chat.parser_choice import parsers_for, template_text
 from mk_frontend.flags import Flags
 from mk_frontend.messages import Link
 from mk_frontend.options import Options
 from mk_frontend.sglang_compat.table import check_sglang
+from mk_runtime.cuda import driver
 from mk_runtime.errors import StartupError
-from mk_runtime.jit import find_nvcc
-from mk_runtime.models.config import eos_token_ids, read_config, read_spec
+from mk_runtime.forward.attention.flashinfer_build import configure_flashinfer
+from mk_runtime.jit import check_compilers
+from mk_runtime.models.config import eos_token_ids, read_spec
 from mk_runtime.models.loader.hub import model_folder
 from mk_runtime.models.loader.shards import stored_tensors
 
@@ -28,8 +27,7 @@ def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], Non
     """The scheduler's options, SGLang's settings and the scheduler. Downloads the model."""
     options, settings = flags.options, dict(flags.server)
     check_sglang()
-    if options.decode_backend == "megakernel":
-        find_nvcc()
+    _check_machine(options)
 
     needs_weights = options.load_format != "dummy"
     overrides = options.json_model_override_args
@@ -52,17 +50,23 @@ def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], Non
     own: dict[str, str | None] = {}
     if not settings["skip_tokenizer_init"]:
         preflight.check_tokenizer_files(tokenizer)
-        if read_config(folder)["model_type"] == "cohere2_moe":
-            own = dict.fromkeys(PARSER_FIELDS, north.PARSER_NAME)
-        else:
-            own = parsers_for(template_text(tokenizer, settings["chat_template"]))
+        own = parsers_for(template_text(tokenizer, settings["chat_template"]))
     for name in PARSER_FIELDS:
         settings[name] = _choose_parser(settings[name], own.get(name))
 
-    # FlashInfer runs ninja, which lies beside Python in an environment that may not be activated.
-    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
     options = dataclasses.replace(options, model_path=str(folder.absolute()))
     return options, settings, functools.partial(_run_scheduler, options)
+
+
+def _check_machine(options: Options) -> None:
+    on_gpu = options.device == "cuda" or (options.device is None and driver.has_gpu())
+    on_hopper = on_gpu and driver.compute_capability(options.gpu_id) == (9, 0)
+    wants_megakernel = options.decode_backend == "megakernel"
+    if wants_megakernel or (on_hopper and options.dtype != "float32"):
+        check_compilers()
+        if not on_hopper:
+            raise StartupError("--decode-backend megakernel needs a Hopper GPU.")
+        configure_flashinfer()  # SGLang may import FlashInfer before the scheduler does.
 
 
 def _choose_parser(asked: str | None, own: str | None) -> str | None:

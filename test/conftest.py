@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
+from mk_runtime.cuda.toolkit import find_nvcc
 from mk_runtime.errors import StartupError
-from mk_runtime.jit import find_nvcc
 
 
 @functools.cache

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from mk_runtime.cache.groups import CacheGroup
+from mk_runtime.cuda.toolkit import find_nvcc
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.attention.paged import HEAD_SIZES, FlashAttention, scratch_bytes
 from mk_runtime.forward.attention.plain import PlainAttention
 from mk_runtime.forward.batch import Chunk
 from mk_runtime.forward.ops import plain_ops
-from mk_runtime.jit import find_nvcc
 from mk_runtime.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)

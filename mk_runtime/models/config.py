@@ -23,7 +23,7 @@ def read_spec(
     """The fields of `overrides` replace those of config.json."""
     values = read_config(folder)
     try:
-        spec = spec_from_config(_overridden(values, overrides or {}), fp8)
+        spec = spec_from_config(with_overrides(values, overrides or {}), fp8)
     except StartupError as error:
         if overrides:
             raise StartupError(f"After --json-model-override-args: {error}") from None
@@ -49,7 +49,7 @@ def spec_from_config(values: Mapping[str, Any], fp8: bool = False) -> ModelSpec:
     return compressed_tensors.quantised_on_load(spec) if fp8 else spec
 
 
-def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {**values, **overrides, **merged_rope(Fields(values), Fields(overrides))}
 
 

@@ -13,7 +13,6 @@ from mk_runtime.decode.device import CudaDevice
 from mk_runtime.decode.eager import EagerDecoder
 from mk_runtime.decode.interface import Decoder, Row
 from mk_runtime.forward.model import Forward
-from mk_runtime.jit import find_nvcc
 from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.models.checkpoint import load_weights
 from mk_runtime.models.config import read_spec
@@ -35,8 +34,6 @@ class ModelRunner:
         self.spec = spec = read_spec(Path(options.model_path), fp8, overrides)
         self.placement = place = choose_placement(options, spec)
         self.limits = choose_limits(options, spec, place)
-        if place.backend == "megakernel":
-            find_nvcc()  # Fail before the slow steps.
         self._weights = self._load_weights(options)
         self.capacity = size_pools(options, spec, place, self.limits, Memory.of(place.device))
         self.pools = KvPools.allocate(

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from mk_frontend.options import Options
+from mk_runtime.cuda import driver
 from mk_runtime.errors import StartupError
 from mk_runtime.megakernel.support import why_unsupported
 from mk_runtime.models.spec import ModelSpec
@@ -41,15 +42,15 @@ def choose_placement(options: Options, spec: ModelSpec) -> Placement:
 def _choose_device(options: Options) -> torch.device:
     if options.device == "cpu":
         return torch.device("cpu")
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if gpus == 0 and options.device is None:
+    if options.device is None and not torch.cuda.is_available() and not driver.has_gpu():
         log.warning("No CUDA device was found, so the model runs on the CPU.")
         return torch.device("cpu")
-    if gpus == 0:
-        raise StartupError("--device cuda was given, but PyTorch finds no CUDA device.")
-    if options.gpu_id >= gpus:
-        raise StartupError(f"--base-gpu-id is {options.gpu_id}, but the last GPU is {gpus - 1}.")
-    torch.cuda.set_device(options.gpu_id)
+    try:
+        torch.cuda.init()
+        torch.cuda.set_device(options.gpu_id)
+    except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
+        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise driver.unusable_gpu(f"PyTorch reports: {cause}") from error
     return torch.device("cuda", options.gpu_id)
 
 

@@ -17,6 +17,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import set_uvicorn_logging_configs
 
 from mk_frontend import preflight
+from mk_frontend.direct import open_direct
 from mk_frontend.errors import one_sentence
 from mk_frontend.http.auth import RequireApiKey
 from mk_frontend.http.slow_clients import StallTimeoutProtocol
@@ -93,8 +94,7 @@ def _post(server_args: ServerArgs, route: str, body: Mapping[str, Any]) -> None:
     if server_args.api_key:
         headers["Authorization"] = f"Bearer {server_args.api_key}"
     request = urllib.request.Request(server_args.url() + route, json.dumps(body).encode(), headers)
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    direct.open(request, timeout=WARM_UP_SECONDS).close()
+    open_direct(request, timeout=WARM_UP_SECONDS).close()
 
 
 def _announce(server_args: ServerArgs, info: Mapping[str, Any]) -> None:

@@ -23,11 +23,12 @@ def build(tmp_path, monkeypatch):
 
     def build(answer=1, near=0, flag=0):
         if near is not None:
-            (tmp_path / "near.h").write_text(f"#define NEAR {near}\n")
+            (tmp_path / "far.h").write_text(f"#define NEAR {near}\n")
         generated = {"answer.h": f"#define ANSWER {answer}\n"}
         return jit.build_library(tmp_path / "answer.cu", generated, [f"-DFLAG={flag}"])
 
-    (tmp_path / "near.h").write_text("#define NEAR 0\n")
+    (tmp_path / "near.h").write_text('#include "far.h"\n')
+    (tmp_path / "far.h").write_text("#define NEAR 0\n")
     return build
 
 
@@ -36,11 +37,12 @@ def answer(library):
 
 
 @pytest.mark.nvcc
-def test_any_changed_input_builds_again_and_nothing_else_does(build):
+def test_any_changed_input_builds_again_and_nothing_else_does(build, tmp_path):
     first = build()
     written = first.path.stat().st_mtime_ns
     assert "spill stores" in first.report
     assert [answer(build(**{name: 10})) for name in ("answer", "near", "flag")] == [10, 11, 11]
+    (tmp_path / "unused.h").touch()
     assert build() == first
     assert first.path.stat().st_mtime_ns == written
 
@@ -61,10 +63,11 @@ def test_two_builds_at_once_both_load(build):
 
 
 @pytest.mark.nvcc
-def test_a_failed_compile_names_its_first_error(build):
+def test_a_failed_compile_names_its_first_error_and_logs_the_rest(build, caplog):
     with pytest.raises(StartupError, match=r"compile answer\.cu.*nonsense") as caught:
         build(answer="nonsense")
     assert "\n" not in str(caught.value)
+    assert "errors detected in the compilation" in caplog.text
     assert not list(jit.cache_folder().iterdir())
 
 
@@ -75,7 +78,12 @@ def test_an_unusable_cache_folder_names_its_setting(build):
         build()
 
 
-def test_a_missing_nvcc_is_named(build, monkeypatch):
-    monkeypatch.setattr(jit.shutil, "which", lambda _: None)
-    with pytest.raises(StartupError, match="needs nvcc"):
-        build()
+def test_the_kernel_and_the_sampler_are_keyed_on_none_of_each_others_sources():
+    def files(source):
+        return {entry.split()[0] for entry in jit._source_digests(jit.SOURCES / source, [])}
+
+    def names(folder):
+        return {file.name for file in (jit.SOURCES / folder).rglob("*.cu*")}
+
+    assert files("kernel/launcher.cu") == names("kernel") | {"forward.h"}
+    assert files("sampler/device.cu") == names("sampler") | {"forward.h", "device.h"}

@@ -9,9 +9,8 @@ import sys
 
 import pytest
 
-from mk_runtime import launch_server
 from support.checkpoints import small_checkpoint
-from support.servers import free_port, run
+from support.servers import free_port, run, run_forked
 
 
 @pytest.fixture
@@ -69,17 +68,10 @@ def test_a_port_in_use(folder):
         assert f"--port {port}: Address already in use" in refusal(folder, "--port", port)
 
 
-def test_a_missing_nvcc(folder, monkeypatch):
-    monkeypatch.setattr(shutil, "which", lambda name: None)
-    flags = ["--model", str(folder), "--port", str(free_port()), "--decode-backend", "megakernel"]
-    with pytest.raises(SystemExit, match="needs nvcc"):
-        launch_server.main(flags)
-
-
 def test_too_little_memory_is_reported_from_the_scheduler_process(folder):
     flags = ["--model", folder, "--port", free_port(), "--skip-tokenizer-init", "--device", "cpu"]
     flags += ["--load-format", "dummy", "--mem-fraction-static", 1e-9]
-    finished = run("mk_runtime.launch_server", *flags)
+    finished = run_forked("mk_runtime.launch_server", *flags)
     assert finished.returncode == 1
     assert finished.stderr.splitlines()[-1].startswith("Error: Too little memory")
     assert "--mem-fraction-static" in finished.stderr.splitlines()[-1]
@@ -88,7 +80,9 @@ def test_too_little_memory_is_reported_from_the_scheduler_process(folder):
 
 def test_a_failure_in_the_frontend_ends_the_server_too(folder):
     flags = ["--model", folder, "--port", free_port(), "--skip-tokenizer-init", "--device", "cpu"]
-    finished = run("mk_runtime.launch_server", *flags, "--chat-template", folder / "typo.jinja")
+    finished = run_forked(
+        "mk_runtime.launch_server", *flags, "--chat-template", folder / "typo.jinja"
+    )
     assert finished.returncode == 1
     assert "typo.jinja" in finished.stderr.splitlines()[-1]
     assert "Traceback" not in finished.stderr

@@ -63,8 +63,11 @@ def merged_rope(config: Fields, overrides: Fields) -> dict[str, Any]:
     kind = old.get(_kind_field(old))
     replaces = new.get(_kind_field(new), kind) != kind or any(map(overrides.is_null, _SECTIONS))
     merged = {name: old.get(name) for name in (_UNSCALED_FIELDS if replaces else old.names())}
-    merged["rope_theta"] = overrides.get("rope_theta", old.get("rope_theta"))
-    return {"rope_scaling": merged | {name: new.get(name) for name in new.names()}}
+    theta = old.get("rope_theta", config.section("rope_parameters").get("rope_theta"))
+    merged["rope_theta"] = overrides.get("rope_theta", theta)
+    merged |= {name: new.get(name) for name in new.names()}
+    merged = {name: value for name, value in merged.items() if value is not None}
+    return {"rope_scaling": None, "rope_parameters": merged}
 
 
 def _section(config: Fields) -> Fields:
