@@ -17,13 +17,13 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import set_uvicorn_logging_configs
 
 from mk_frontend import preflight
+from mk_frontend.api.routes import Api
 from mk_frontend.direct import open_direct
 from mk_frontend.errors import one_sentence
 from mk_frontend.http.auth import RequireApiKey
 from mk_frontend.http.slow_clients import StallTimeoutProtocol
 from mk_frontend.options import Options
 from mk_frontend.sglang_compat.app import build_app
-from mk_frontend.sglang_compat.chat_routes import install_chat_routes
 from mk_frontend.supervisor import children
 from mk_frontend.supervisor.processes import Processes
 from mk_frontend.supervisor.shutdown import Shutdown
@@ -37,13 +37,14 @@ def serve(options: Options, settings: Mapping[str, Any], scheduler: children.Sch
     processes = Processes(options, settings, scheduler)
     with contextlib.closing(processes), processes.explaining_failure():
         shutdown = Shutdown(processes)
-        install_chat_routes(settings.get("reasoning_parser"))
         server_args = processes.server_args()
         manager, templates, *_ = processes.launch(server_args)
         info = processes.scheduler_info
         warm_up = functools.partial(_warm_up, processes, shutdown)
         announce = functools.partial(_announce, server_args, info)
         app = build_app(manager, templates, info, processes.server_info, warm_up, announce)
+        escapes = not settings.get("allow_control_tokens")
+        Api(manager, templates.chat_template_name, escapes).install(app)
         app.add_middleware(shutdown.middleware)
         if server_args.api_key:
             app.add_middleware(RequireApiKey, server_args.api_key)

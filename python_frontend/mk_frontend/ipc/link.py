@@ -88,6 +88,8 @@ class ZmqLink:
                 self.send([compiled])
             else:
                 incoming.append(compiled)
+                if compiled.stream:  # Its headers wait for word that the grammar has compiled.
+                    io.sock_send(self._replies, io.HealthCheckOutput(rid=compiled.id))
         return incoming
 
     def send(self, outputs: Sequence[Output]) -> None:

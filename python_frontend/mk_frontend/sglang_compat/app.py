@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from sglang.srt.entrypoints import http_server
 from sglang.srt.utils import field_validators
 
-from mk_frontend.http import bodies, refusals, routes
+from mk_frontend.http import bodies, routes, streams
 from mk_frontend.sglang_compat import log_filter
 
 
@@ -33,9 +33,9 @@ def build_app(
         app.router.routes[:] = [r for r in app.routes if getattr(r, "path", None) != path]
         app.add_api_route(path, endpoint, methods=methods)
     # The router tries its hundred routes in order, so the busy ones go first.
-    app.router.routes.sort(key=lambda route: getattr(route, "path", None) not in refusals.ROUTES)
+    app.router.routes.sort(key=lambda route: getattr(route, "path", None) not in streams.ROUTES)
     bodies.install_error_handlers(app)
     most_open = info["max_running_requests"] + manager.server_args.max_queued_requests
-    app.add_middleware(refusals.RefuseBeforeStreaming, most_open)
+    app.add_middleware(streams.RefuseBeforeStreaming, most_open)
     app.add_middleware(routes.RefuseOtherRoutes)
     return app

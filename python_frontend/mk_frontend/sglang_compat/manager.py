@@ -3,21 +3,25 @@
 import asyncio
 import copy
 import hashlib
+import weakref
 from array import array
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import BackgroundTasks
-from sglang.srt.managers.io_struct import AbortReq
+from sglang.srt.managers.io_struct import AbortReq, HealthCheckOutput
 from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
 from sglang.srt.sampling.sampling_params import (
     REQUEST_REASONING_END_TOKEN_IDS_KEY,
     REQUEST_REASONING_IN_GRAMMAR_KEY,
 )
+from sglang.utils import TypeBasedDispatcher
 
 from mk_frontend.http import refusals, validation
-from mk_frontend.sglang_compat import off_loop, warm_turns
+from mk_frontend.http.streams import Outcome, outcome_of
+from mk_frontend.limits import GRAMMAR_PARAMETERS
+from mk_frontend.sglang_compat import off_loop
 
 # A shorter text is tokenised in about a millisecond, which a thread would only add to.
 TOKENISE_IN_THREAD_FROM = 2000
@@ -39,9 +43,15 @@ class CheckedManager(TokenizerManager):
 
     def init_tokenizer_and_processor(self) -> None:
         super().init_tokenizer_and_processor()
-        if self.tokenizer is not None:
-            warm_turns.install(self.tokenizer)
         off_loop.install()
+
+    def init_request_dispatcher(self) -> None:
+        super().init_request_dispatcher()
+        self._compiling = weakref.WeakValueDictionary[str, Outcome]()
+        # The scheduler reports a compiled grammar with this message, which holds only a rid.
+        dispatcher = TypeBasedDispatcher([(HealthCheckOutput, self._accept_compiled)])
+        dispatcher += self._result_dispatcher
+        self._result_dispatcher: TypeBasedDispatcher = dispatcher
 
     def mark_ready(self) -> None:
         self.server_status = ServerStatus.Up
@@ -51,9 +61,9 @@ class CheckedManager(TokenizerManager):
         self.send_to_scheduler.context.destroy(linger=0)
 
     def generate_request(self, obj: Any, request: Any = None) -> AsyncIterator[Any]:
-        outcome = refusals.outcome_of(request)
+        outcome = outcome_of(request)
         with outcome.noting_refusal():
-            sequences = validation.check_request(obj)
+            sequences = outcome.unchecked = validation.check_request(obj)
             if outcome.most_open is not None:
                 validation.check_client_request(obj, sequences, outcome.most_open)
         return outcome.follow(super().generate_request(obj, request))
@@ -72,11 +82,23 @@ class CheckedManager(TokenizerManager):
         return tasks
 
     def _init_req_state(self, obj: Any, request: Any = None) -> None:
-        if (most := refusals.outcome_of(request).most_open) is not None:
+        if (most := outcome_of(request).most_open) is not None:
             sequences = 1 if obj.is_single else obj.batch_size * obj.parallel_sample_num
             if len(self.rid_to_state) + sequences > most:
                 raise refusals.QueueFull("The request queue is full.")  # SGLang's words
         super()._init_req_state(obj, request)
+
+    def _wait_one_response(self, obj: Any, request: Any = None) -> Any:
+        """The sequence has been sent. All that is left to check is whether its grammar compiles."""
+        if obj.stream and any(map(obj.sampling_params.get, GRAMMAR_PARAMETERS)):
+            self._compiling[obj.rid] = outcome_of(request)
+        elif obj.stream:
+            outcome_of(request).accept_sequence()
+        return super()._wait_one_response(obj, request)
+
+    def _accept_compiled(self, message: HealthCheckOutput) -> None:
+        if (outcome := self._compiling.pop(message.rid, None)) is not None:
+            outcome.accept_sequence()
 
     def _mark_state_dispatched(self, rid: str) -> None:
         super()._mark_state_dispatched(rid)

@@ -32,6 +32,7 @@ from mk_frontend.supervisor.watchdog import Pulse, Watchdog, describe_end
 
 logger = logging.getLogger(__name__)
 
+OWN_SETTINGS = ("watchdog_timeout", "allow_control_tokens")
 ROLES = ("scheduler", "detokenizer")
 SOCKETS = ("tokenizer", "scheduler_input", "detokenizer", "rpc", "metrics")
 METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -71,7 +72,7 @@ class Processes:
         self._opened.callback(self.folder.remove)
 
     def server_args(self) -> ServerArgs:
-        given = {k: v for k, v in self._settings.items() if k != "watchdog_timeout"}
+        given = {k: v for k, v in self._settings.items() if k not in OWN_SETTINGS}
         # SGLang's processes never use the GPU, whatever the scheduler does.
         return ServerArgs(device="cpu", **given)
 

@@ -1,0 +1,60 @@
+"""Reads the fields of a JSON body. Null means the default, and a wrong type is refused by name."""
+
+from typing import Any, TypeVar
+
+from mk_frontend.chat.answer import parse_arguments
+from mk_frontend.chat.conversation import Json
+from mk_frontend.limits import MAX_JSON_VALUES
+
+Value = TypeVar("Value")
+_TYPE_NAMES = {
+    str: "a string",
+    bool: "true or false",
+    int: "an integer",
+    dict: "an object",
+    list: "a list",
+}
+
+
+def optional(holder: Json, name: str, kind: type[Value]) -> Value | None:
+    value = holder.get(name)
+    if value is None or type(value) is kind:
+        return value
+    raise ValueError(f"{name} must be {_TYPE_NAMES[kind]}.")
+
+
+def required(holder: Json, name: str, kind: type[Value]) -> Value:
+    if (value := optional(holder, name, kind)) is None:
+        raise ValueError(f"{name} is required, and must be {_TYPE_NAMES[kind]}.")
+    return value
+
+
+def string(holder: Json, name: str) -> str:
+    return optional(holder, name, str) or ""
+
+
+def objects(holder: Json, name: str) -> list[Json]:
+    values = optional(holder, name, list) or []
+    if not all(type(value) is dict for value in values):
+        raise ValueError(f"{name} must be a list of objects.")
+    return values
+
+
+def picked(holder: Json, *names: str) -> Json:
+    return {name: holder[name] for name in names if holder.get(name) is not None}
+
+
+def refuse(holder: Json, *names: str) -> None:
+    for name in names:
+        if holder.get(name):
+            raise ValueError(f"This server does not support {name}.")
+
+
+def arguments(value: Any) -> Json:
+    """Those of a call in the history, as an object or as JSON in a string."""
+    if not isinstance(value, str):
+        return value if isinstance(value, dict) else {}
+    # The body's own limit does not look inside strings.
+    if len(value) > MAX_JSON_VALUES and sum(map(value.count, ",[{")) > MAX_JSON_VALUES:
+        raise ValueError(f"A call's arguments may hold at most {MAX_JSON_VALUES} JSON values.")
+    return parse_arguments(value)

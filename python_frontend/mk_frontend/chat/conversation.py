@@ -1,0 +1,102 @@
+"""A chat in the one form that all three APIs are read into, before any template sees it."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mk_frontend.chat.toolbox import Toolbox
+
+Json = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
+
+# Claude Code changes this line in each request, so nothing after it would be cached.
+# Only the fields go, since some proxies join the rest of the prompt to the same line.
+BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)* *\r?\n?", re.M)
+
+
+@dataclass(slots=True)
+class Call:
+    id: str | None
+    name: str
+    arguments: Json
+
+
+@dataclass(slots=True)
+class Message:
+    role: Role
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    call_id: str | None = None
+    """Of the call that a tool's message answers."""
+    name: str | None = None
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]
+    tools: Toolbox = field(default_factory=Toolbox)
+    prefill: bool = False
+    """Whether the model continues a last message of the assistant."""
+    thinking: bool | None = None
+    effort: str | float | None = None
+    json_schema: Json | None = None
+    """Of the answer. Empty for any JSON object."""
+    variables: Json = field(default_factory=dict)
+    """The client's `chat_template_kwargs`."""
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise ValueError("Messages cannot be empty.")
+        kept = list(_without_billing_header(self.messages)) or self.messages[:1]
+        self.messages = list(_as_turns(kept))
+
+
+def join_parts(parts: Iterable[str]) -> str:
+    """Adds a line break only between parts that would otherwise run into each other."""
+    joined: list[str] = []
+    for part in filter(None, parts):
+        if joined and not (joined[-1][-1].isspace() or part[0].isspace()):
+            joined.append("\n")
+        joined.append(part)
+    return "".join(joined)
+
+
+def _without_billing_header(messages: list[Message]) -> Iterator[Message]:
+    for message in messages:
+        if message.role == "system" and "x-anthropic-billing-header" in message.text:
+            message.text = BILLING_HEADER.sub("", message.text)
+            if not message.text:
+                continue
+        yield message
+
+
+def _as_turns(messages: list[Message]) -> Iterator[Message]:
+    calls: list[Call] = []
+    for role, group in itertools.groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role == "assistant":
+            run = _as_answers(run)
+            calls = run[-1].calls
+        elif role == "tool" and len(run) > 1:
+            run = _in_order_of(calls, run)
+        yield from run
+
+
+def _as_answers(run: list[Message]) -> list[Message]:
+    """An answer may come as several items. Messages that hold only text stay apart."""
+    if len(run) > 1 and any(item.calls or not item.text for item in run):
+        text = join_parts(item.text for item in run)
+        reasoning = join_parts(item.reasoning for item in run)
+        run = [Message("assistant", text, reasoning, [c for item in run for c in item.calls])]
+    if run[-1].calls and run[-1].text.isspace():
+        run[-1].text = ""
+    return run
+
+
+def _in_order_of(calls: list[Call], results: list[Message]) -> list[Message]:
+    """Most templates show no ids, so the model pairs results with calls by their order."""
+    places = {call.id: place for place, call in enumerate(calls)}
+    return sorted(results, key=lambda result: places.get(result.call_id, len(calls)))

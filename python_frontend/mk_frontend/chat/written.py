@@ -1,0 +1,83 @@
+"""Remembers what an answer loses on its way to the client and back.
+
+A client parses a call's arguments and writes them anew, and gets nothing for an empty block of
+thinking. The next prompt would then differ from the tokens that the cache holds.
+"""
+
+import json
+from dataclasses import dataclass
+
+import msgspec
+
+from mk_frontend.chat.conversation import Json, Message
+from mk_frontend.chat.formats.north import END_THINKING
+from mk_frontend.chat.lru import Lru
+
+REMEMBERED_CHARACTERS = 2**24
+_ENTRY_SIZE = 256
+_THINKING_ENDS = (END_THINKING, "</think>")
+
+
+class WrittenArguments(Json):
+    """For a template that prints each value, or `text` for one that prints them all as JSON."""
+
+    def __init__(self, values: Json, text: str) -> None:
+        super().__init__(values)
+        self.text = text
+
+
+@dataclass(frozen=True)
+class Spelling:
+    parsed: Json
+    written: WrittenArguments
+
+
+@dataclass(frozen=True)
+class Written:
+    empty_thinking: bool
+    calls: list[Spelling | None]
+    """None where a template would write the same by itself."""
+
+
+class WrittenAnswers:
+    def __init__(self) -> None:
+        self._answers = Lru[Written](REMEMBERED_CHARACTERS)
+
+    def remember(
+        self, history: list[Message], answer: Message, arguments: list[str], output: str
+    ) -> None:
+        """`arguments` is each call's JSON, and `output` the turn's raw text."""
+        calls = [
+            _spelling(call.arguments, text, output)
+            for call, text in zip(answer.calls, arguments, strict=True)
+        ]
+        empty_thinking = not answer.reasoning and any(end in output for end in _THINKING_ENDS)
+        size = _ENTRY_SIZE + sum(len(each.written.text) for each in calls if each)
+        key = _key(len(history), history[-1], answer)
+        self._answers.put(key, Written(empty_thinking, calls), size)
+
+    def recall(self, messages: list[Message]) -> dict[int, Written]:
+        """By place in `messages`."""
+        places = [n for n in range(1, len(messages)) if messages[n].role == "assistant"]
+        found = self._answers.get_each([_key(n, messages[n - 1], messages[n]) for n in places])
+        return {place: written for place, written in zip(places, found, strict=True) if written}
+
+
+def _key(place: int, before: Message, answer: Message) -> int:
+    """Without the calls' ids, which some clients replace."""
+    return hash((place, before.text, answer.text, *[call.name for call in answer.calls]))
+
+
+def _spelling(parsed: Json, text: str, output: str) -> Spelling | None:
+    if not parsed:
+        return None
+    # In Qwen's XML, a value that is no string may be spelt as in JSON or as in Python.
+    spelt = {}
+    for name, raw in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
+        if not isinstance(parsed[name], str):
+            for value in (bytes(raw).decode(), str(parsed[name])):
+                if f"<parameter={name}>\n{value}\n" in output:
+                    spelt[name] = value
+    if not spelt and (text not in output or text == json.dumps(parsed, ensure_ascii=False)):
+        return None
+    return Spelling(parsed, WrittenArguments(parsed | spelt, text))
