@@ -279,6 +279,7 @@ def test_a_running_decoder_closes_its_device_once_even_if_dropped(start):
     assert (first.closed, second.closed) == (1, 1)
 
 
+@pytest.mark.slow
 def test_the_hand_over_has_no_data_race(tmp_path):
     program = tmp_path / "stress"
     sources = [SOURCES / "service" / name for name in ("batch.cpp", "decode_thread.cpp")]

@@ -12,6 +12,8 @@ from mk_runtime.decode.threaded import ThreadedDecoder
 from mk_runtime.jit import build_library
 
 COLUMNS, TABLE_PAGES, POOL_PAGES = 32, 64, 50
+# Each vocabulary size is a compile. North's fills every thread; the others leave ragged ends.
+NORTH, RAGGED, TINY = 262_144, 50_260, 23
 
 
 class Toy(ctypes.Structure):
@@ -44,6 +46,12 @@ class ToyForward:
         )
         library().bind_toy(ctypes.byref(self._toy))
         self.forward_address = ctypes.addressof(self._toy)
+
+
+def random_logits(rows, vocabulary):
+    """From nearly flat to peaked."""
+    noise = torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(vocabulary))
+    return noise * torch.linspace(0.05, 5, rows)[:, None]
 
 
 def table_row(table, token, position, full_page=1, sliding_page=1):

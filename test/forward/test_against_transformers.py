@@ -142,6 +142,7 @@ def test_greedy_decoding_across_pages_and_past_the_window():
     assert_greedy_matches_transformers(folder, random_tokens(read_spec(folder), [2, 60, 140]), 80)
 
 
+@pytest.mark.slow
 def test_real_weights():
     from tokenizers import Tokenizer
 

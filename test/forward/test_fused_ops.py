@@ -35,6 +35,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.slow
 def test_in_the_interpreter():
     # Triton reads the variable as it is imported, so this takes a new process.
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not interpreter"]

@@ -13,7 +13,7 @@ def smol_folder():
 
 @pytest.fixture(scope="session")
 def smol(tmp_path_factory):
-    """SmolLM2, started by its hub name. A start takes most of a minute, so tests share this."""
+    """SmolLM2, started by its hub name. Tests share it, so each must leave it idle."""
     log = tmp_path_factory.mktemp("smol") / "log"
     flags = ["--device", "cpu", "--dtype", "float32", "--max-total-tokens", 8192]
     with serving(SMOL, log, *flags, "--enable-metrics") as server:

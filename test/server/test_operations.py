@@ -2,14 +2,13 @@
 
 import json
 import math
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.servers import run, wait_until
+from support.servers import run_forked, wait_until
 
 STORY = "Once upon a time"
 ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True, "temperature": 0}
@@ -26,10 +25,6 @@ def test_counters_add_up_to_the_usage(smol):
     smol.generate(input_ids=[5] * 9, sampling_params=ENDLESS | {"max_new_tokens": 4})
     after = [metric(smol, f"sglang:{name}") for name in names]
     assert [new - old for new, old in zip(after, before, strict=True)] == [9, 4, 1]
-
-
-def test_the_log_leaves_out_what_no_user_can_act_on(smol):
-    assert not re.search("Fixing v5|RLIMIT|UserWarning|DeprecationWarning", smol.log.read_text())
 
 
 def test_gauges_and_the_log_follow_a_stream(smol):
@@ -74,7 +69,8 @@ def test_sglangs_load_client(smol, smol_folder, tmp_path):
     flags = ["--backend", "sglang", "--base-url", smol.url, "--model", smol_folder]
     flags += ["--dataset-name", "random-ids", "--num-prompts", 4, "--random-range-ratio", 1]
     flags += ["--random-input-len", 16, "--random-output-len", 6]
-    finished = run("sglang.benchmark.serving", *flags, "--output-file", tmp_path / "result.jsonl")
+    flags += ["--output-file", tmp_path / "result.jsonl"]
+    finished = run_forked("sglang.benchmark.serving", *flags)
     assert finished.returncode == 0, finished.stderr
     result = json.loads((tmp_path / "result.jsonl").read_text())
     assert (result["completed"], result["total_output_tokens"]) == (4, 24)

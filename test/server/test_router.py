@@ -2,32 +2,27 @@
 
 import re
 import signal
-import subprocess
 
 import psutil
 import pytest
 
-from support.servers import TIMEOUT, Server, alive, command, free_port, run, wait_until
+from support.faulty_server import write_model
+from support.forks import forked, run_as_main
+from support.servers import TIMEOUT, Server, alive, free_port, run, wait_until
 
 CHAT = "/v1/chat/completions"
 
 
-@pytest.fixture(scope="module")
-def router(smol_folder, tmp_path_factory):
-    log, port = tmp_path_factory.mktemp("router") / "log", free_port()
-    flags = ["--model-path", smol_folder, "--dp-size", 2, "--port", port, "--api-key", "key"]
-    flags += ["--device", "cpu", "--max-total-tokens", 4096, "--router-cache-threshold", 0.4]
-    with log.open("w") as output:
-        launch = command("mk_runtime.launch_router", *flags)
-        process = subprocess.Popen(launch, stdout=output, stderr=output)
-    try:
-        wait_until(lambda: "Router ready" in log.read_text() or process.poll() is not None, TIMEOUT)
-        assert process.poll() is None, log.read_text()
+@pytest.fixture
+def router(tmp_path):
+    log, port = tmp_path / "log", free_port()
+    flags = ["--model-path", write_model(tmp_path), "--dp-size", 2, "--port", port]
+    flags += ["--api-key", "key", "--device", "cpu", "--max-total-tokens", 65_536]
+    flags += ["--router-cache-threshold", 0.4]
+    with forked(log, run_as_main, "support.forked_router", *flags) as process:
+        wait_until(lambda: "Router ready" in log.read_text() or not process.is_alive(), TIMEOUT)
+        assert process.is_alive()
         yield Server(f"http://127.0.0.1:{port}", process, log, {"Authorization": "Bearer key"})
-    finally:
-        process.terminate()
-        process.wait(TIMEOUT)
-        print(log.read_text()[-6000:])
 
 
 def answered_by(router):
@@ -77,16 +72,16 @@ def test_bad_requests_shut_nobody_out(router):
 
 
 def test_requests_go_on_when_a_replica_dies_and_a_signal_ends_the_rest(router):
-    """Last, since it ends the router."""
     messages = conversation("Diving")
     home, _ = take_turn(router, messages)
     launcher = psutil.Process(router.process.pid)
     everyone = launcher.children(recursive=True)
-    (doomed,) = [each for each in launcher.children() if f"--base-gpu-id={home}" in each.cmdline()]
+    flag = f"--base-gpu-id={home}"
+    (doomed,) = [each for each in launcher.children() if flag in " ".join(each.cmdline())]
     doomed.send_signal(signal.SIGKILL)
     assert {take_turn(router, messages)[0] for _ in range(3)} == {"0", "1"} - {home}
 
-    long = {"model": "any", "messages": messages, "max_tokens": 40, "ignore_eos": True}
+    long = {"model": "any", "messages": messages, "max_tokens": 400, "ignore_eos": True}
     with router.post(CHAT, long | {"stream": True}, stream=True) as stream:
         lines = stream.iter_lines(chunk_size=None)
         next(lines)

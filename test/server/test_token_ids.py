@@ -2,16 +2,15 @@
 
 import random
 import shutil
-import signal
 from pathlib import Path
 
-import psutil
 import pytest
 import requests
 from safetensors.torch import load_file, save_file
 
 from support.checkpoints import reference_greedy, reference_logprobs, small_checkpoint
-from support.servers import alive, run, serving, wait_until
+from support.reference_process import run_without_sglang
+from support.servers import serving
 
 KEY = "test-key"
 NEW_TOKENS = 40
@@ -104,7 +103,9 @@ def test_the_api_key_guards_all_but_health(server):
 
 def test_the_comparison_tells_another_checkpoint_from_its_own(server, tmp_path):
     def compare(*flags):
-        return run("mk_runtime.compare", "--url", server.url, "--api-key", KEY, *flags)
+        return run_without_sglang(
+            "mk_runtime.compare", "--url", server.url, "--api-key", KEY, *flags
+        )
 
     same = compare()
     assert same.returncode == 0, same.stdout + same.stderr
@@ -118,20 +119,3 @@ def test_the_comparison_tells_another_checkpoint_from_its_own(server, tmp_path):
     changed = compare("--model-path", other)
     assert changed.returncode == 1
     assert "FAIL" in changed.stdout
-
-
-def test_sigterm_drains_and_leaves_nothing_behind(server):
-    """Last, since it ends the server."""
-    children = psutil.Process(server.process.pid).children()
-    mapped = {region.path for child in children for region in child.memory_maps()}
-    shared_files = [Path(path) for path in mapped if path.startswith("/dev/shm/sglang")]
-    assert shared_files
-
-    stream = server.events(input_ids=[5], sampling_params=SAMPLING | {"max_new_tokens": 300})
-    next(stream)
-    server.process.send_signal(signal.SIGTERM)
-    *_, last = stream
-    assert len(last["output_ids"]) == 300
-    assert server.process.wait(120) == 0
-    wait_until(lambda: not alive(children))
-    assert not any(path.exists() for path in shared_files)

@@ -1,20 +1,20 @@
 """Small checkpoints that transformers writes, and what transformers computes from them.
 
-Importing SGLang patches transformers, so each job runs this file as a process of its own.
-Results are cached on disk under a hash of the job, this file and the libraries' versions.
+Results are cached on disk, under a hash of everything that goes into them.
 """
 
+import functools
 import hashlib
 import json
 import os
-import shutil
-import subprocess
-import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
+
+from support import transformers_jobs as jobs
+from support.reference_process import without_sglang
 
 _SHARED = {
     "vocab_size": 512,
@@ -87,31 +87,33 @@ FP8_IGNORES = {
 
 def small_checkpoint(family="cohere2_moe", *, fused_experts=False, **overrides):
     """A sharded float32 checkpoint without a tokenizer. Copy it before changing it."""
-    return _run("write", family, SMALL_CONFIGS[family] | overrides, fused_experts)
+    return _cached(jobs.write, family, SMALL_CONFIGS[family] | overrides, fused_experts)
 
 
 def fp8_checkpoints(family="cohere2_moe"):
     """A small checkpoint as compressed-tensors quantises it, and as that library restores it."""
-    folder = _run("quantise", str(small_checkpoint(family)), FP8_IGNORES[family])
+    folder = _cached(jobs.quantise, str(small_checkpoint(family)), FP8_IGNORES[family])
     return folder / "fp8", folder / "restored"
 
 
 def reference_logprobs(folder, sequences):
     """Float32 `[position, vocabulary]` for each sequence. Row i is for the token after i."""
-    job = _run("logprobs", str(folder), [list(tokens) for tokens in sequences], inputs=folder)
+    job = _cached(jobs.logprobs, str(folder), [list(tokens) for tokens in sequences], inputs=folder)
     return torch.load(job / "result.pt")
 
 
 def reference_greedy(folder, prompts, new_tokens):
     """Exactly `new_tokens` greedy tokens for each prompt. EOS does not stop them."""
     prompts = [list(tokens) for tokens in prompts]
-    return torch.load(_run("greedy", str(folder), prompts, new_tokens, inputs=folder) / "result.pt")
+    job = _cached(jobs.greedy, str(folder), prompts, new_tokens, inputs=folder)
+    return torch.load(job / "result.pt")
 
 
-def _run(*job, inputs=None):
+def _cached(job, *arguments, inputs=None):
+    """The job's output folder. `inputs` is a folder that it reads."""
     files = sorted(Path(inputs).iterdir()) if inputs else []
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    key = [job, stamps, Path(__file__).read_text(), version("transformers"), version("torch")]
+    key = [job.__name__, arguments, stamps, _code_of_the_jobs()]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mk_runtime_tests"
     result = cache / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
     if not result.exists():
@@ -119,8 +121,7 @@ def _run(*job, inputs=None):
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             output = Path(scratch, "output")
             output.mkdir()
-            command = [sys.executable, "-P", __file__, output]
-            subprocess.run(command, input=json.dumps(job), text=True, check=True)
+            without_sglang(job, output, *arguments)
             try:
                 output.rename(result)
             except OSError:
@@ -129,93 +130,7 @@ def _run(*job, inputs=None):
     return result
 
 
-def _write(output, family, settings, fused_experts):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
-    # The default initialisation is so faint that a wrong mask or RoPE would pass unnoticed.
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            parameter.zero_()
-        elif parameter.ndim == 1:
-            parameter.uniform_(0.5, 1.5)
-        else:
-            parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
-    model.save_pretrained(output, max_shard_size="500KB", save_original_format=not fused_experts)
-
-
-def _quantise(output, source, ignore):
-    """transformers fuses experts into one parameter, which the library would skip. So it gets a
-    module for each stored tensor, as in the quantisers that made the released checkpoints."""
-    from compressed_tensors import ModelCompressor
-    from compressed_tensors import quantization as q
-    from compressed_tensors.quantization.utils import calculate_qparams
-    from safetensors.torch import load_file, save_file
-
-    model = torch.nn.Module()
-    for shard in Path(source).glob("*.safetensors"):
-        for name, tensor in load_file(shard).items():
-            *path, last, _ = name.split(".")
-            parent = model
-            for step in path:
-                parent.add_module(step, getattr(parent, step, None) or torch.nn.Module())
-                parent = getattr(parent, step)
-            is_linear = tensor.ndim == 2 and last != "embed_tokens"
-            leaf = torch.nn.Linear(*tensor.shape[::-1], False) if is_linear else torch.nn.Module()
-            leaf.weight = torch.nn.Parameter(tensor)
-            parent.add_module(last, leaf)
-    scheme = q.QuantizationConfig(config_groups={"FP8_DYNAMIC": ["Linear"]}, ignore=ignore)
-    q.apply_quantization_config(model, scheme)
-    for module in filter(lambda each: hasattr(each, "weight_scale"), model.modules()):
-        extremes = module.weight.aminmax(dim=1, keepdim=True)
-        module.weight_scale.copy_(
-            calculate_qparams(*extremes, module.quantization_scheme.weights)[0]
-        )
-
-    def save(name):
-        (output / name).mkdir()
-        shutil.copy(Path(source, "config.json"), output / name)
-        tensors = model.state_dict().items()
-        kept = {k: v for k, v in tensors if name == "fp8" or k.endswith(".weight")}
-        save_file(kept, output / name / "model.safetensors", {"format": "pt"})
-
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    save("fp8")
-    compressor.update_config(output / "fp8")
-    compressor.decompress_model(model)
-    save("restored")
-
-
-def _load(folder):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-
-
-def _logprobs(output, folder, sequences):
-    model = _load(folder)
-    logprobs = [model(torch.tensor([tokens])).logits[0].log_softmax(-1) for tokens in sequences]
-    torch.save(logprobs, output / "result.pt")
-
-
-def _greedy(output, folder, prompts, new_tokens):
-    model = _load(folder)
-
-    def continuation(unseen):
-        cache = None
-        for _ in range(new_tokens):
-            step = model(torch.tensor([unseen]), past_key_values=cache, use_cache=True)
-            cache, unseen = step.past_key_values, [int(step.logits[0, -1].argmax())]
-            yield unseen[0]
-
-    torch.save([list(continuation(prompt)) for prompt in prompts], output / "result.pt")
-
-
-if __name__ == "__main__":
-    name, *arguments = json.load(sys.stdin)
-    with torch.no_grad():
-        jobs = {"write": _write, "quantise": _quantise, "logprobs": _logprobs, "greedy": _greedy}
-        jobs[name](Path(sys.argv[1]), *arguments)
-    assert "sglang" not in sys.modules
+@functools.cache
+def _code_of_the_jobs():
+    libraries = ["compressed-tensors", "torch", "transformers"]
+    return [Path(jobs.__file__).read_text(), *map(version, libraries)]

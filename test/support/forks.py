@@ -19,9 +19,11 @@ from unittest import mock
 
 import setproctitle
 
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # CUDA does not survive a fork.
 
-class Fork(ForkServerProcess):
-    """A `multiprocessing` process that also has the methods of `subprocess.Popen`."""
+
+class LikePopen:
+    """Gives a `multiprocessing` process the methods of `subprocess.Popen`."""
 
     def poll(self):
         return self.exitcode
@@ -37,16 +39,20 @@ class Fork(ForkServerProcess):
             os.kill(self.pid, number)
 
 
+class Fork(LikePopen, ForkServerProcess):
+    pass
+
+
 def fork(target, *arguments, stdout, stderr):
     """Calls `target`, which must be importable, in a new session. Output is added to two files."""
     multiprocessing.set_forkserver_preload([__name__, "support.preload"])
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     paths = os.pathsep.join(filter(None, paths))
-    with mock.patch.dict(os.environ, PYTHONPATH=paths, PYTHONSAFEPATH="1", OMP_NUM_THREADS="1"):
+    with mock.patch.dict(os.environ, NO_GPU, PYTHONPATH=paths, PYTHONSAFEPATH="1"):
         multiprocessing.forkserver.ensure_running()
     stdout.touch()
     stderr.touch()
-    process = Fork(target=_enter, args=[dict(os.environ), stdout, stderr, target, *arguments])
+    process = Fork(target=_enter, args=[os.environ | NO_GPU, stdout, stderr, target, *arguments])
     process.start()
     return process
 

@@ -13,8 +13,7 @@ import torch
 from transformers import generation
 
 from decode.driving import as_mask, collect, decode, row
-from decode.test_sampler import NORTH, RAGGED, TINY, random_logits
-from decode.toy import ToyForward, table_row, toy_decoder
+from decode.toy import NORTH, RAGGED, TINY, ToyForward, random_logits, table_row, toy_decoder
 from mk_runtime.decode.eager import EagerDecoder
 from mk_runtime.sampling.logits_processors import process_logits
 from mk_runtime.sampling.params import NO_DRAFT, Penalties, Sampling

@@ -12,14 +12,22 @@ import pytest
 import torch
 
 from decode.driving import check_random_schedule, decode, row
-from decode.toy import COLUMNS, POOL_PAGES, ToyForward, table_row, toy_decoder
+from decode.toy import (
+    COLUMNS,
+    NORTH,
+    POOL_PAGES,
+    RAGGED,
+    TINY,
+    ToyForward,
+    random_logits,
+    table_row,
+    toy_decoder,
+)
 from mk_runtime.decode.device import build_sampler
 from mk_runtime.sampling.sampler import sample
 
 pytestmark = pytest.mark.nvcc
 
-# Each size is a compile. North's fills every thread; the others leave ragged ends.
-NORTH, RAGGED, TINY = 262_144, 50_260, 23
 SETTINGS = [
     {},
     {"top_k": 3, "top_p": 0.5},
@@ -34,12 +42,6 @@ SETTINGS = [
     {"temperature": 1.0, "min_p": 1.0},
     {"temperature": 1e-6},
 ]
-
-
-def random_logits(rows, vocabulary):
-    """From nearly flat to peaked."""
-    noise = torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(vocabulary))
-    return noise * torch.linspace(0.05, 5, rows)[:, None]
 
 
 def test_the_sampler_spills_no_register():
@@ -162,7 +164,7 @@ def test_decoding_waits_for_earlier_work_on_pytorch_s_stream():
 TRAP = f"""
 import torch
 from decode.driving import decode, row
-from decode.toy import ToyForward, toy_decoder
+from decode.toy import NORTH, RAGGED, TINY, random_logits, ToyForward, toy_decoder
 from mk_runtime.errors import DeviceFault
 
 decoder = toy_decoder(ToyForward(torch.zeros(1, {TINY}), trap_position=5))

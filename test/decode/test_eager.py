@@ -56,7 +56,7 @@ def test_the_batch_waits_for_a_page_in_each_pool(forward):
     assert drain(decoder) == []
     decoder.grant(0, [[], [2]])
     assert len(drain(decoder)) == 2 * 4
-    assert starved.pages == ([1], [1])
+    assert starved.pages == [[1], [1]]
 
 
 def test_nothing_is_decoded_while_parked(forward):
