@@ -143,8 +143,10 @@ def _compile(
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_text(text, encoding="utf-8")
         built = scratch / "library.so"
+        # PyPI's nvcc 13.0 looks for its libraries in lib64, but they are installed in lib.
+        paths = [f"-I{scratch}", f"-I{SOURCES}", f"-L{Path(command[0]).parents[1] / 'lib'}"]
         report = _run(
-            [*command, f"-I{scratch}", f"-I{SOURCES}", str(source), "-o", str(built)],
+            [*command, *paths, str(source), "-o", str(built)],
             failure=f"{command[0]} could not compile {source.name}",
         )
         digest = _digest(built.read_bytes())
