@@ -17,6 +17,8 @@ import aiohttp
 from benchmark.conversations import Conversation, Json, source_text
 
 SAMPLE_TURNS = 10
+# Any vocabulary has these, and keeps its special tokens elsewhere.
+ORDINARY_IDS = range(1000, 30_000)
 
 
 class BenchmarkError(Exception):
@@ -65,6 +67,7 @@ class Client:
     def __init__(self, session: aiohttp.ClientSession, model: str, server: Json) -> None:
         self.session = session
         self.model = model
+        self.route = "v1/chat/completions"
         self.server = server
         """The answer to /server_info, which is empty for another engine."""
 
@@ -87,7 +90,7 @@ class Client:
     async def stream(self, body: str, answer: Answer | None = None) -> Answer:
         answer = answer or Answer()
         answer.sent = time.perf_counter()
-        async with self.session.post("v1/chat/completions", data=body) as response:
+        async with self.session.post(self.route, data=body) as response:
             await check_status(response)
             async for line in response.content:
                 now = time.perf_counter()
@@ -128,11 +131,44 @@ class Writer:
     def text(self, tokens: int, rng: random.Random) -> str:
         return source_text(rng, tokens * self.characters_a_token)
 
+    def question(self, tokens: int, rng: random.Random) -> Json:
+        return {"messages": [{"role": "user", "content": self.text(tokens, rng)}]}
+
+    def conversation(self, system: str, rng: random.Random) -> Conversation:
+        return Conversation(system, rng)
+
     def add_turns(self, conversation: Conversation, tokens: float, turn_tokens: float) -> None:
         turns = round(tokens / turn_tokens)
         for _ in range(turns):
             text_tokens = max(1, tokens / turns - self.call_tokens)
             conversation.add_turn(text_tokens * self.characters_a_token)
+
+
+@dataclass
+class IdConversation:
+    ids: list[int]
+    rng: random.Random
+
+    def as_chat(self) -> Json:
+        return {"prompt": self.ids}
+
+
+class IdWriter:
+    """A `Writer` of random token ids, which leaves the template and the tokenizer out."""
+
+    opening_tokens = 0
+
+    def text(self, tokens: int, rng: random.Random) -> list[int]:
+        return rng.choices(ORDINARY_IDS, k=tokens)
+
+    def question(self, tokens: int, rng: random.Random) -> Json:
+        return {"prompt": self.text(tokens, rng)}
+
+    def conversation(self, system: list[int], rng: random.Random) -> IdConversation:
+        return IdConversation(list(system), rng)
+
+    def add_turns(self, conversation: IdConversation, tokens: int, turn_tokens: int) -> None:
+        conversation.ids += self.text(tokens, conversation.rng)
 
 
 def open_session(args: argparse.Namespace) -> aiohttp.ClientSession:

@@ -3,18 +3,21 @@
 A case such as 4x120K is four agents at once, each with that much history and the same system
 prompt. The history holds scripted replies, not the model's, so each turn leaves the cache at the
 end of the prompt before it, as when a client drops the reasoning. Before the cases, a cold prompt
-is prefilled beside a running stream and short requests.
+is prefilled beside a running stream and short requests. A case may have more agents than the
+server has room for.
 """
 
 import argparse
 import asyncio
 import bisect
 import json
+import math
 import random
 import statistics
 import sys
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 
@@ -22,6 +25,7 @@ from benchmark.agent_client import (
     Answer,
     BenchmarkError,
     Client,
+    IdWriter,
     Writer,
     argument_parser,
     milliseconds,
@@ -29,16 +33,19 @@ from benchmark.agent_client import (
     positive,
 )
 from benchmark.cases import Case, parse_cases
-from benchmark.conversations import Conversation, Json
+from benchmark.conversations import Json
 
 UNDISTURBED_TOKENS = 64
 # At first the server only tokenises the cold prompt, which would flatter decoding's share.
 SKIPPED_PART_OF_PREFILL = 0.2
+# Two thirds of the real pauses lie within a factor of two of their median.
+REAL_PAUSE_SECONDS, REAL_PAUSE_SPREAD = 10.0, math.log(2)
 
 
 @dataclass
 class Agent:
-    conversation: Conversation
+    conversation: Any
+    """Of the kind that the writer makes."""
     tokens: int
     """In its last prompt."""
     rng: random.Random
@@ -47,10 +54,10 @@ class Agent:
 class Replay:
     """Agents go on from one case to the next, so a longer case prefills only what it adds."""
 
-    def __init__(self, client: Client, writer: Writer, args: argparse.Namespace) -> None:
+    def __init__(self, client: Client, writer: Writer | IdWriter, args: argparse.Namespace) -> None:
         self._client, self._writer, self._args = client, writer, args
         self._rng = random.Random(args.seed)
-        self._system = writer.text(args.system_tokens, self._rng)
+        self._system: Any = writer.text(args.system_tokens, self._rng)
         self._agents: list[Agent] = []
 
     async def measure(self, case: Case) -> Json:
@@ -63,9 +70,13 @@ class Replay:
             agents.append(self._agents[index])
             opened.append(await self._client.stream(self._grow(agents[-1], context)))
             agents[-1].tokens = opened[-1].prompt_tokens
+            agents[-1].rng.seed()  # So a run with the same seed finds only the histories cached.
 
         start = time.perf_counter()
-        turns = [turn for each in await asyncio.gather(*map(self._work, agents)) for turn in each]
+        if self._args.serial:
+            turns = [await self._turn(agent) for _ in range(self._args.turns) for agent in agents]
+        else:
+            turns = [turn for own in await asyncio.gather(*map(self._work, agents)) for turn in own]
         summary = summarise(turns, time.perf_counter() - start)
         return summary | {"cached_when_opened": [answer.cached_tokens for answer in opened]}
 
@@ -93,10 +104,10 @@ class Replay:
             await asyncio.gather(stream, return_exceptions=True)
         return disturbance(running, cold.result(), short)
 
-    def _new_agent(self, system: str) -> Agent:
+    def _new_agent(self, system: Any) -> Agent:
         rng = random.Random(self._rng.random())
         tokens = self._writer.opening_tokens + self._args.system_tokens
-        return Agent(Conversation(system, rng), tokens, rng)
+        return Agent(self._writer.conversation(system, rng), tokens, rng)
 
     def _grow(self, agent: Agent, context: int) -> str:
         """The request that prefills the agent's history, once that is `context` long."""
@@ -104,20 +115,26 @@ class Replay:
         return self._client.body(agent.conversation.as_chat(), 1)
 
     def _short(self, tokens: int) -> str:
-        messages = [{"role": "user", "content": self._writer.text(50, self._rng)}]
-        return self._client.body({"messages": messages}, tokens)
+        return self._client.body(self._writer.question(50, self._rng), tokens)
 
     async def _work(self, agent: Agent) -> list[tuple[int, Answer]]:
-        """Each turn's answer, with the length of the prompt before it."""
-        args, turns = self._args, []
-        for _ in range(args.turns):
-            self._writer.add_turns(agent.conversation, args.new_tokens, args.new_tokens)
-            body = self._client.body(agent.conversation.as_chat(), args.output_tokens)
-            await asyncio.sleep(agent.rng.uniform(0, 2 * args.tool_seconds))
-            answer = await self._client.stream(body)
-            turns.append((agent.tokens, answer))
-            agent.tokens = answer.prompt_tokens
-        return turns
+        return [await self._turn(agent) for _ in range(self._args.turns)]
+
+    async def _turn(self, agent: Agent) -> tuple[int, Answer]:
+        """The answer, with the length of the prompt before it."""
+        args, before = self._args, agent.tokens
+        self._writer.add_turns(agent.conversation, args.new_tokens, args.new_tokens)
+        body = self._client.body(agent.conversation.as_chat(), args.output_tokens)
+        await asyncio.sleep(pause(agent.rng, args.tool_seconds, args.real_pauses))
+        answer = await self._client.stream(body)
+        agent.tokens = answer.prompt_tokens
+        return before, answer
+
+
+def pause(rng: random.Random, mean: float, is_real: bool) -> float:
+    if is_real:
+        return rng.lognormvariate(math.log(REAL_PAUSE_SECONDS), REAL_PAUSE_SPREAD)
+    return rng.uniform(0, 2 * mean)
 
 
 def summarise(turns: list[tuple[int, Answer]], seconds: float) -> Json:
@@ -167,7 +184,11 @@ async def run(args: argparse.Namespace) -> bool:
     """Whether all went well. The file is written after each part, so a time-out loses little."""
     async with open_session(args) as session:
         client = await Client.connect(session)
-        writer = await Writer.calibrate(client, min(max(args.cases[0].contexts), 16_000))
+        writer: Writer | IdWriter
+        if args.token_ids:
+            client.route, writer = "v1/completions", IdWriter()
+        else:
+            writer = await Writer.calibrate(client, min(max(args.cases[0].contexts), 16_000))
         replay = Replay(client, writer, args)
         rows: list[Json] = []
         results = {
@@ -175,6 +196,8 @@ async def run(args: argparse.Namespace) -> bool:
             "card": client.server.get("device_name"),
             "decode_backend": client.server.get("decode_backend"),
             "load_format": client.server.get("load_format"),
+            "quantization": client.server.get("quantization"),
+            "kv_cache_dtype": client.server.get("kv_cache_dtype"),
             "settings": {k: v for k, v in vars(args).items() if isinstance(v, int | float)},
             "rows": rows,
         }
@@ -200,10 +223,17 @@ def main() -> None:
     add("--new-tokens", type=positive, default=850, help="that a turn adds to the prompt")
     add("--output-tokens", type=positive, default=200, help="of each answer")
     add("--tool-seconds", type=float, default=0.15, help="the mean pause before a turn")
+    add(
+        "--real-pauses",
+        action="store_true",
+        help="log-normal, with a median of 10 s, in their place",
+    )
+    add("--serial", action="store_true", help="one turn at a time, so that the server is idle")
+    add("--token-ids", action="store_true", help="send random ids to /v1/completions, not chats")
     add("--cold-tokens", type=int, default=131_072, help="of the cold prompt; 0 leaves it out")
     add("--stream-tokens", type=positive, default=8000, help="the most of the stream beside it")
     add("--short-every", type=float, default=1.0, help="seconds between short requests beside it")
-    add("--seed", type=int, default=random.randrange(2**32), help="new each run, to start cold")
+    add("--seed", type=int, default=random.randrange(2**32), help="of the histories; new each run")
     args = parser.parse_args()
     if args.stream_tokens <= UNDISTURBED_TOKENS:
         parser.error(f"--stream-tokens must be above {UNDISTURBED_TOKENS}")

@@ -1,7 +1,7 @@
 """Which pages each sequence holds, and when they pass to the prefix cache."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mk_runtime.cache.groups import FULL, SLIDING, CacheGroup
@@ -58,7 +58,11 @@ class PagedCache:
         self.groups = groups
         self.capacity = list(capacity)
         self.reuse = reuse
-        self._tree = PageTree(capacity, groups[-1].window_pages)
+        self.window = groups[-1].window_pages
+        self.on_cached: Callable[[History, int], None] = lambda history, pages: None
+        """Hears of each prefix from which a later request is likely to go on."""
+        self._tree = PageTree(capacity, self.window)
+        self._largest = tuple(capacity)
 
     @property
     def longest_sequence(self) -> int:
@@ -91,6 +95,30 @@ class PagedCache:
         self._adopt(table, pin)
         return table
 
+    def acquire_for_copy(self, history: History, pages: int, window_start: int) -> BlockTable:
+        """Start on what this cache has of a prefix whose other pages will be copied in.
+
+        A copy brings its own window, so even pages whose window is gone can be used.
+        """
+        match = self._tree.match(history.prefix(pages))
+        if match.usable >= window_start:
+            return self.acquire(history, pages * PAGE_TOKENS)
+        shared = min(match.known, window_start)
+        pin = self._tree.pin_without_window(history.prefix(shared))
+        tables = [list(each) for each in pin.pages]
+        return BlockTable(history, pin, tables, shared * PAGE_TOKENS, match.known, released=shared)
+
+    def has_room(self, table: BlockTable, pages: int) -> bool:
+        """For a copy that fills a table from `acquire_for_copy`."""
+        needed = pages - table.shared, min(pages - table.shared, self.window + 1)
+        return all(count >= need for count, need in zip(self.available(), needed, strict=False))
+
+    def take_pages_for_copy(self, table: BlockTable, pages: int, window_start: int) -> None:
+        if window_start > table.shared:
+            table.pages[SLIDING].extend([0] * (window_start - table.shared))
+            table.released = window_start
+        self.extend(table, pages * PAGE_TOKENS)
+
     def reserve(self, table: BlockTable, length: int) -> None:
         """Take the full group's pages for `length` tokens. They must be available."""
         pages = table.pages[FULL]
@@ -114,11 +142,12 @@ class PagedCache:
         """Note new KV, and release the sliding pages that it leaves behind."""
         table.filled = filled
         for branching in sorted((table.history.system_pages, table.fork)):
-            if branching <= filled // PAGE_TOKENS:
+            if self.reuse and table.shared < branching <= filled // PAGE_TOKENS:
                 self._insert(table, branching)
+                self.on_cached(table.history, branching)
         # One page more than the window stays, for a next turn that diverges a few tokens early.
-        behind = filled // PAGE_TOKENS - self._tree.window - 1
-        if self._tree.window and behind > table.released:
+        behind = filled // PAGE_TOKENS - self.window - 1
+        if self.window and behind > table.released:
             sliding = table.pages[SLIDING]
             self._tree.free(SLIDING, sliding[max(table.released, table.shared) : behind])
             sliding[table.released : behind] = [0] * (behind - table.released)
@@ -127,6 +156,10 @@ class PagedCache:
     def insert_prompt(self, table: BlockTable) -> None:
         """Cache a finished prefill. Its window stays pinned while the answer is decoded."""
         self.insert(table)
+        self.on_cached(table.history, table.shared)
+        self.demote_passed_windows(table)
+
+    def demote_passed_windows(self, table: BlockTable) -> None:
         self._tree.demote_passed_windows(table.pin, table.history.system_pages)
 
     def insert(self, table: BlockTable) -> None:
@@ -153,6 +186,7 @@ class PagedCache:
         self._tree.insert(history.prefix(pages), table.pages, table.shared, table.released)
         self.trim(table, pages * PAGE_TOKENS)
         self._tree.unpin(table.pin)
+        self.on_cached(history, pages)
         # The next turn may leave out the reasoning, so the prompt's end counts as used too.
         self._tree.match(history.prefix(history.prompt_length // PAGE_TOKENS))
 
@@ -165,6 +199,17 @@ class PagedCache:
     def flush(self) -> None:
         """Only while no sequence holds pages."""
         self._tree.clear()
+        usable, self.capacity = self.capacity, list(self._largest)
+        self.resize(usable)
+
+    def resize(self, capacity: Sequence[int]) -> None:
+        """Grow, up to the first capacity. Only a new or flushed cache can shrink."""
+        for group, (old, new) in enumerate(zip(self.capacity, capacity, strict=True)):
+            if new < old:
+                self._tree.allocate(group, old)
+                old = 0
+            self._tree.free(group, list(range(old + 1, new + 1)))
+            self.capacity[group] = new
 
     def check_integrity(self, tables: Sequence[BlockTable]) -> None:
         """Raises unless each page is free, cached or owned by one of `tables`, just once. Slow."""
@@ -185,5 +230,5 @@ class PagedCache:
         table.pin = pin
         for pages, pinned in zip(table.pages, pin.pages, strict=True):
             pages[: len(pinned)] = pinned
-        if self._tree.window:
-            table.released = max(0, table.shared - self._tree.window)
+        if self.window:
+            table.released = max(0, table.shared - self.window)

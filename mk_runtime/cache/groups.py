@@ -21,6 +21,10 @@ class CacheGroup:
     dtype: torch.dtype
 
     @property
+    def is_fp8(self) -> bool:
+        return self.dtype == torch.float8_e4m3fn
+
+    @property
     def page_shape(self) -> tuple[int, int, int]:
         return self.attention.kv_heads, PAGE_TOKENS, self.attention.head_size
 

@@ -118,6 +118,13 @@ class PageTree:
             pages.append([0] * (len(full) - len(window)) + window)
         return Pin(pages, self._tree.lock(node))
 
+    def pin_without_window(self, prefix: Prefix) -> Pin:
+        """The full group must hold all of the prefix."""
+        self.match(prefix)
+        node = radix_tree.node_at(self._tree, _key(prefix))
+        full = self._tree.path_device_indices(node).tolist()
+        return Pin([full, [0] * len(full)], self._tree.lock(node, [ComponentType.SWA]))
+
     def unpin(self, pin: Pin) -> None:
         self._tree.unlock(pin.lock)
 

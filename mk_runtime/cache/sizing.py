@@ -11,8 +11,8 @@ from mk_runtime.sizes import PAGE_TOKENS, pages_for
 SLIDING_SHARE = 0.3
 # Pages that a decoding row holds beyond the one that it is writing.
 PAGES_AHEAD = 2
-# Attention kernels index a layer's keys with 32 bits.
-MAX_LAYER_ELEMENTS = 2**31 - 1
+# Attention kernels index a layer's keys with 32 bits, and so does a copy to the host.
+MAX_LAYER_BYTES = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class PoolRequest:
 def plan_pools(groups: Sequence[CacheGroup], request: PoolRequest) -> tuple[int, ...]:
     """The usable pages of each group. With each pool's page 0, they fit the budget."""
     budget = max(0, request.budget_bytes - sum(group.page_bytes for group in groups))
-    most = MAX_LAYER_ELEMENTS // math.prod(groups[0].page_shape) - 1
+    most = MAX_LAYER_BYTES // (math.prod(groups[0].page_shape) * groups[0].dtype.itemsize) - 1
     if request.max_tokens is not None:
         most = min(most, request.max_tokens // PAGE_TOKENS)
     if len(groups) == 1:

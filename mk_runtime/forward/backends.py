@@ -1,7 +1,5 @@
 """Chooses the kernels of the forward pass for a model, a dtype and a device."""
 
-import functools
-import logging
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Protocol
@@ -10,15 +8,11 @@ import torch
 from torch import Tensor
 
 from mk_runtime.cache.groups import CacheGroup
-from mk_runtime.cuda.toolkit import find_nvcc
-from mk_runtime.errors import StartupError
 from mk_runtime.forward.attention.paged import HEAD_SIZES, FlashAttention, scratch_bytes
 from mk_runtime.forward.attention.plain import PlainAttention
 from mk_runtime.forward.batch import Chunk
 from mk_runtime.forward.ops import plain_ops
 from mk_runtime.models.spec import ModelSpec
-
-log = logging.getLogger(__name__)
 
 
 class AttentionBackend(Protocol):
@@ -45,37 +39,29 @@ def choose_ops(
 
 
 def choose_attention(
-    groups: Sequence[CacheGroup], device: torch.device, plain: bool
+    groups: Sequence[CacheGroup], dtype: torch.dtype, device: torch.device, plain: bool
 ) -> dict[int, AttentionBackend]:
     """One for each group that has layers."""
     return {
         index: FlashAttention(group, index, device)
-        if not plain and _flashinfer_fits(group, device)
+        if not plain and _flashinfer_fits(group, dtype, device)
         else PlainAttention(group, index, device)
         for index, group in enumerate(groups)
         if group.layers
     }
 
 
-def attention_scratch_bytes(groups: Sequence[CacheGroup], device: torch.device) -> int:
-    if _flashinfer_fits(groups[0], device):
+def attention_scratch_bytes(
+    groups: Sequence[CacheGroup], dtype: torch.dtype, device: torch.device
+) -> int:
+    if _flashinfer_fits(groups[0], dtype, device):
         return sum(scratch_bytes(group) for group in groups if group.layers)
     return PlainAttention.scratch_bytes(groups[0].attention)
 
 
-def _flashinfer_fits(group: CacheGroup, device: torch.device) -> bool:
-    fits = group.dtype.itemsize == 2 and group.attention.head_size in HEAD_SIZES
-    return fits and _is_hopper(device) and _can_compile_flashinfer()
-
-
-@functools.cache
-def _can_compile_flashinfer() -> bool:
-    try:
-        find_nvcc()
-    except StartupError:
-        log.warning("FlashInfer needs nvcc, so attention runs in plain PyTorch, which is slower.")
-        return False
-    return True
+def _flashinfer_fits(group: CacheGroup, dtype: torch.dtype, device: torch.device) -> bool:
+    fits = dtype == torch.bfloat16 and group.attention.head_size in HEAD_SIZES
+    return fits and _is_hopper(device)
 
 
 def _is_hopper(device: torch.device) -> bool:

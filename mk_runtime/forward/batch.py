@@ -69,5 +69,9 @@ def kv_slots(chunks: Sequence[Chunk], group: int, device: torch.device) -> Tenso
     return _to_device([slots(chunk) for chunk in chunks], device)
 
 
+def int32(values: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.int32))
+
+
 def _to_device(parts: list[np.ndarray], device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device, non_blocking=True)

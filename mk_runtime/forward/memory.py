@@ -15,11 +15,17 @@ _SAMPLER_BYTES_A_LOGIT = 64
 _CUDA_LIBRARY_BYTES = 128 << 20
 
 
-def activation_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device, tokens: int) -> int:
+def activation_bytes(
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    device: torch.device,
+    tokens: int,
+    kv_dtype: torch.dtype | None = None,
+) -> int:
     """Enough to run, score and sample a batch of `tokens` tokens, whatever their context."""
     return (
         tokens * max(_bytes_a_token(spec, layer, dtype.itemsize) for layer in spec.layers)
-        + attention_scratch_bytes(cache_groups(spec, dtype), device)
+        + attention_scratch_bytes(cache_groups(spec, kv_dtype or dtype), dtype, device)
         + _logit_bytes(spec)
         + _widened_bytes(spec, dtype)
         + (_CUDA_LIBRARY_BYTES if device.type == "cuda" else 0)

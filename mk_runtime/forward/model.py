@@ -14,7 +14,7 @@ from mk_runtime.forward.batch import Chunk
 from mk_runtime.forward.memory import activation_bytes
 from mk_runtime.forward.ops.plain_ops import rotation_of
 from mk_runtime.forward.routing import Routing, route
-from mk_runtime.models.spec import ExpertMlp, ModelSpec
+from mk_runtime.models.spec import ExpertMlp, ModelSpec, Rope
 from mk_runtime.models.weights import Matrix, Weights
 from mk_runtime.sampling.logprobs import LOGIT_ROWS
 from mk_runtime.sizes import PAGE_TOKENS, pages_for
@@ -39,8 +39,13 @@ class Forward:
             for rope in {layer.mixer.rope for layer in spec.layers}
             if rope
         }
-        self._ops = choose_ops(spec, weights.embedding.dtype, self.device, plain)
-        self._attention = choose_attention(pools.groups, self.device, plain)
+        dtype = weights.embedding.dtype
+        self._ops = choose_ops(spec, dtype, self.device, plain)
+        self._attention = choose_attention(pools.groups, dtype, self.device, plain)
+        self._kv_scales = [
+            layer.kv_scales if pools.groups[group].is_fp8 else None
+            for layer, group in zip(weights.layers, self._groups, strict=True)
+        ]
 
     @torch.no_grad()
     def hidden(self, chunks: Sequence[Chunk], routing: Routing | None = None) -> Tensor:
@@ -56,19 +61,13 @@ class Forward:
         residual = F.embedding(batch.token_ids(chunks, self.device), self._weights.embedding)
         drops_rows = sum(chunk.output_rows for chunk in chunks) < len(residual)
         for index, layer in enumerate(self._weights.layers):
-            mixer, group, kv = self.spec.layers[index].mixer, self._groups[index], self._kv[index]
-            normed = self._norm(residual, layer.norm)
-            rotation = rotations[mixer.rope] if mixer.rope else None
-            queries = self._ops.rotate_and_store(
-                mixer, layer.qkv.linear(normed), layer.qk_norm, rotation, slots[group], *kv
-            )
+            group, normed = self._groups[index], self._norm(residual, layer.norm)
+            queries = self._store_kv(index, normed, rotations, slots[group])
             if drops_rows and layer is self._weights.layers[-1]:
                 tails, rows = batch.outputs(chunks, self.device)
                 self._attention[group].plan(tails)
                 residual, normed, queries = residual[rows], normed[rows], queries[rows]
-            layer.attention_out.add_linear(
-                residual, self._attention[group](queries, *kv).flatten(1)
-            )
+            layer.attention_out.add_linear(residual, self._attend(index, queries).flatten(1))
             del queries  # The MLP gets their memory.
             if layer.mlp_norm is not None:
                 normed = self._norm(residual, layer.mlp_norm)
@@ -117,6 +116,22 @@ class Forward:
             if tokens <= LOGIT_ROWS:
                 self.logits(rows)
             tokens = int(tokens * _NEXT_SIZE)
+
+    def _store_kv(
+        self, index: int, normed: Tensor, rotations: dict[Rope, Tensor], slots: Tensor
+    ) -> Tensor:
+        """Returns the queries."""
+        mixer, layer = self.spec.layers[index].mixer, self._weights.layers[index]
+        qkv, cos_sin = layer.qkv.linear(normed), rotations[mixer.rope] if mixer.rope else None
+        return self._ops.rotate_and_store(
+            mixer, qkv, layer.qk_norm, cos_sin, self._kv_scales[index], slots, *self._kv[index]
+        )
+
+    def _attend(self, index: int, queries: Tensor) -> Tensor:
+        attention, kv = self._attention[self._groups[index]], self._kv[index]
+        if (scales := self._kv_scales[index]) is None:
+            return attention(queries, *kv)
+        return attention(queries.mul_(scales[0]), *kv).mul_(scales[1])
 
     def _add_mlp(
         self, index: int, residual: Tensor, normed: Tensor, routing: Routing | None

@@ -17,7 +17,10 @@ def uniform_distinct_experts(spec: ModelSpec, batch: int) -> float:
     return 0.0
 
 
-def step_bytes(spec: ModelSpec, contexts: Sequence[int], distinct_experts: float) -> float:
+def step_bytes(
+    spec: ModelSpec, contexts: Sequence[int], distinct_experts: float, kv_bytes: int = 2
+) -> float:
+    """`kv_bytes` is the size of one cached value."""
     row_bytes = _VALUE_BYTES * spec.hidden_size
     total: float = spec.vocab_size * row_bytes
     for layer in spec.layers:
@@ -27,5 +30,5 @@ def step_bytes(spec: ModelSpec, contexts: Sequence[int], distinct_experts: float
         if isinstance(layer.mlp, ExpertMlp):
             total += layer.mlp.experts * row_bytes
         visible = sum(min(context, layer.mixer.window or context) for context in contexts)
-        total += visible * layer.mixer.kv_values * _VALUE_BYTES
+        total += visible * layer.mixer.kv_values * kv_bytes
     return total

@@ -12,7 +12,7 @@ from mk_runtime.errors import StartupError
 from mk_runtime.models.loader.memory import allocate_weights
 from mk_runtime.models.loader.shards import StoredTensor, stored_tensors
 from mk_runtime.models.loader.tensor_names import HEAD, named_places
-from mk_runtime.models.quantization.fp8_rows import FP8
+from mk_runtime.models.quantization.fp8_rows import FP8, LEAST_SCALE
 from mk_runtime.models.spec import ModelSpec
 from mk_runtime.models.weights import Matrix, Weights
 
@@ -56,6 +56,9 @@ def load_weights(
         for tensor in (tensor for tensor in stored.values() if tensor.name in places):
             _fill(places[tensor.name].rows(), tensor, buffer)
             progress.update(places[tensor.name].values.nbytes)
+    for name in (name for name in places if name.endswith((".k_scale", ".v_scale"))):
+        if not places[name].values >= LEAST_SCALE:
+            raise stored[name].error("is not positive")
     for layer in weights.layers:
         for matrix in layer.matrices:
             matrix.finish_loading()

@@ -94,6 +94,7 @@ class ModelSpec:
     logit_scale: float
     max_positions: int
     quantization: Literal["stored", "on load"] | None = None
+    has_kv_scales: bool = False
 
     @property
     def window(self) -> int | None:

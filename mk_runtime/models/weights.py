@@ -83,6 +83,8 @@ class LayerWeights:
     mlp_norm: Tensor | None = None
     """Sequential blocks only."""
     router: Tensor | None = None
+    kv_scales: Tensor | None = None
+    """Float32 `[key or value]`. An FP8 cache holds keys and values divided by these."""
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

@@ -83,6 +83,10 @@ def _positions(options: Options) -> int:
     return min(wanted, MAX_POSITIONS)
 
 
+def kv_dtype(options: Options, placement: Placement) -> torch.dtype:
+    return torch.float8_e4m3fn if options.kv_cache_dtype else placement.dtype
+
+
 def size_pools(
     options: Options, spec: ModelSpec, placement: Placement, limits: BatchLimits, memory: Memory
 ) -> tuple[int, ...]:
@@ -97,7 +101,7 @@ def size_pools(
 
     ratio = options.swa_full_tokens_ratio
     request = PoolRequest(budget, limits.rows, limits.chunk_tokens, max_tokens, ratio)
-    pages = plan_pools(cache_groups(spec, placement.dtype), request)
+    pages = plan_pools(cache_groups(spec, kv_dtype(options, placement)), request)
     if ratio is not None and pages[FULL] and not all(pages):
         raise StartupError(f"--swa-full-tokens-ratio {ratio} leaves the sliding layers no page.")
     if not all(pages):
@@ -113,13 +117,14 @@ def size_pools(
 def _pool_bytes(
     options: Options, spec: ModelSpec, placement: Placement, limits: BatchLimits, memory: Memory
 ) -> int:
-    working = activation_bytes(spec, placement.dtype, placement.device, limits.chunk_tokens)
+    dtype = kv_dtype(options, placement)
+    working = activation_bytes(spec, placement.dtype, placement.device, limits.chunk_tokens, dtype)
     spare = memory.free - working - (GPU_MARGIN_BYTES if placement.on_gpu else 0)
     if (fraction := options.mem_fraction_static) is None:
         return spare
     weights = weight_bytes(spec, placement.dtype)
     allowed = int(fraction * memory.total) - weights
-    if allowed < 2 * sum(group.page_bytes for group in cache_groups(spec, placement.dtype)):
+    if allowed < 2 * sum(group.page_bytes for group in cache_groups(spec, dtype)):
         raise StartupError(
             f"Too little memory for the KV cache: --mem-fraction-static {fraction} allows "
             f"{fraction * memory.total / GIB:.2f} GiB, and the weights take {weights / GIB:.2f}."

@@ -3,6 +3,7 @@
 import logging
 import time
 from array import array
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -18,7 +19,9 @@ from mk_runtime.models.checkpoint import load_weights
 from mk_runtime.models.config import read_spec
 from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.models.weights import Weights
-from mk_runtime.runner.memory_plan import GIB, Memory, choose_limits, size_pools
+from mk_runtime.runner.host_memory import size_host_pools
+from mk_runtime.runner.kernel_check import check_builds
+from mk_runtime.runner.memory_plan import GIB, Memory, choose_limits, kv_dtype, size_pools
 from mk_runtime.runner.placement import choose_placement
 from mk_runtime.sampling.params import Sampling
 from mk_runtime.sizes import PAGE_TOKENS
@@ -36,12 +39,13 @@ class ModelRunner:
         self.limits = choose_limits(options, spec, place)
         self._weights = self._load_weights(options)
         self.capacity = size_pools(options, spec, place, self.limits, Memory.of(place.device))
-        self.pools = KvPools.allocate(
-            spec, [n + 1 for n in self.capacity], place.dtype, place.device
+        pages = [count + 1 for count in self.capacity]
+        self.pools = KvPools.allocate(spec, pages, kv_dtype(options, place), place.device)
+        self.host_capacity = size_host_pools(
+            options, self.pools.groups, self.capacity, place.on_gpu
         )
-        for group, pages in zip(self.pools.groups, self.capacity, strict=True):
-            tokens, gib = pages * PAGE_TOKENS, (pages + 1) * group.page_bytes / GIB
-            log.info("KV pool of the %s layers: %d tokens in %.2f GiB.", group.kind, tokens, gib)
+        self._log_pools("KV pool", self.capacity)
+        self._log_pools("Host cache", self.host_capacity or ())
         self.forward = Forward(spec, self._weights, self.pools)
         self.megakernel: Megakernel | None = None
 
@@ -56,6 +60,17 @@ class ModelRunner:
             self.spec, self._weights, self.pools, context, columns, max_positions=positions
         )
         return ThreadedDecoder(CudaDevice(self.megakernel))
+
+    def warm_up(self, context: int, check_kernel: bool) -> None:
+        """Raises StartupError if the megakernel computes something else than the forward pass."""
+        self.forward.warm_up(self.limits.chunk_tokens)
+        if self.megakernel and check_kernel:
+            began = time.monotonic()
+            worst = max(
+                each.logits for each in check_builds(self.megakernel, self.forward, context)
+            )
+            message = "The megakernel agrees with the forward pass to %.1f%% (checked in %.1f s)."
+            log.info(message, 100 * worst, time.monotonic() - began)
 
     def time_steps(self, decoder: Decoder) -> dict[int, float]:
         """Seconds a step, by its number of columns. The rows have no context, and write to page 0.
@@ -79,6 +94,11 @@ class ModelRunner:
 
         widths = sorted({min(2**power, decoder.max_columns) for power in range(6)})
         return {columns: min(seconds(columns), seconds(columns)) for columns in widths}
+
+    def _log_pools(self, name: str, capacity: Sequence[int]) -> None:
+        for group, pages in zip(self.pools.groups, capacity, strict=False):
+            tokens, gib = pages * PAGE_TOKENS, pages * group.page_bytes / GIB
+            log.info("%s of the %s layers: %d tokens in %.2f GiB.", name, group.kind, tokens, gib)
 
     def _load_weights(self, options: Options) -> Weights:
         dtype, device = self.placement.dtype, self.placement.device

@@ -7,6 +7,7 @@ from itertools import count
 from mk_frontend.messages import Aborted, Failed, Generate, Output, Rejected, SchedulerStats
 from mk_runtime.cache.block_tables import PagedCache
 from mk_runtime.cache.groups import FULL
+from mk_runtime.cache.host_tier import HostTier
 from mk_runtime.decode.interface import Decoder
 from mk_runtime.scheduler.admission import Admission
 from mk_runtime.scheduler.prefill import Prefiller
@@ -35,15 +36,16 @@ class Scheduler:
         text: Detokenize,
         max_rows: int,
         drafts: DraftPolicy | None = None,
+        host: HostTier | None = None,
     ) -> None:
         self.max_context = min(max_context, cache.longest_sequence)
-        self._cache = cache
+        self._cache, self._host = cache, host
         self._prefiller = prefiller
         self._pacer = pacer
         self._send = send
         self._text = text
         self._batch = RunningBatch(decoder, cache, self._mark_pending, drafts)
-        self._admission = Admission(cache, self._batch, max_rows)
+        self._admission = Admission(cache, host, self._batch, max_rows)
         self._open: dict[str, Request] = {}
         self._pending_output: dict[Request, None] = {}
         self._numbers = count()
@@ -52,7 +54,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return self._paused or not self._open
+        return (self._paused or not self._open) and not (self._host and self._host.busy)
 
     def submit(self, params: Generate) -> None:
         needed = len(params.prompt) + min(params.max_new_tokens, 1)
@@ -105,6 +107,8 @@ class Scheduler:
         """Returns the reason if the cache cannot be emptied now."""
         if self._admission.running if self._paused else self._open:
             return f"The cache was not flushed, because {len(self._open)} requests are open."
+        if self._host:
+            self._host.flush()
         self._cache.flush()
         return None
 
@@ -112,19 +116,25 @@ class Scheduler:
         admission, batch = self._admission, self._batch
         row_steps = batch.tokens - batch.drafted_tokens
         return SchedulerStats(
-            running=len(admission.running),
-            waiting=len(admission.waiting),
+            running=len(admission.prefilling) + len(batch.requests),
+            waiting=len(admission.waiting) + len(admission.restoring),
             used_tokens=(self._cache.capacity[FULL] - self._cache.available()[FULL]) * PAGE_TOKENS,
             waiting_tokens=admission.waiting.tokens
             + sum(each.unfilled for each in admission.prefilling),
+            host_hit_rate=admission.restored_tokens / max(admission.prompt_tokens, 1),
             accept_length=batch.tokens / row_steps if row_steps else None,
         )
 
     def step(self) -> None:
         """At most one chunk of prefill, then one batch of decoded tokens. Raises DeviceFault."""
         admission, decoding = self._admission, bool(self._batch.requests)
-        has_prompts = (admission.waiting or admission.prefilling) and not admission.stuck
-        if has_prompts and self._pacer.prefill_is_due(decoding):
+        has_nothing_to_do = self._paused or not (decoding or admission.has_work)
+        if self._host and self._host.collect(POLL_SECONDS if has_nothing_to_do else 0):
+            admission.stuck = False
+        if self._paused:
+            return
+        if admission.has_work and self._pacer.prefill_is_due(decoding):
+            admission.admit(self._pacer.clock())
             self._prefill(decoding)
         if self._batch.parked:
             admission.make_room_to_decode()
@@ -138,7 +148,7 @@ class Scheduler:
 
     def _prefill(self, decoding: bool) -> None:
         budget = self._pacer.budget(decoding)
-        slices = self._admission.plan_chunk(budget, self._pacer.clock())
+        slices = self._admission.plan_chunk(budget)
         if not slices:
             return
         self._park()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from mk_frontend.messages import Logprob
@@ -61,7 +62,9 @@ class Prefiller:
     def zero_pages(self, table: BlockTable) -> None:
         """Attention multiplies masked values by 0, so a NaN would reach the page's next owner."""
         for group, pool in enumerate(self._pools.tensors):
-            pool[:, :, table.own(group)] = 0
+            pool.view(torch.uint8)[:, :, table.own(group)] = 0
+            if pool.is_cuda:  # Their next owner may be a copy from the host, on another stream.
+                torch.cuda.current_stream().synchronize()
 
     def _deliver(self, part: PrefillSlice, hidden: Tensor, sampled: Sampled) -> None:
         request = part.request

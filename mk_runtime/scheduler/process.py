@@ -4,7 +4,6 @@ import gc
 import logging
 import time
 from contextlib import ExitStack, closing
-from functools import partial
 
 import torch
 
@@ -12,11 +11,13 @@ from mk_frontend.messages import Abort, Continue, Generate, Link, Pause, ServerI
 from mk_frontend.options import Options
 from mk_runtime.cache.block_tables import PagedCache
 from mk_runtime.cache.groups import FULL, SLIDING
+from mk_runtime.cache.host_pools import HostPools
+from mk_runtime.cache.host_tier import HostTier
 from mk_runtime.decode.interface import Decoder
 from mk_runtime.errors import DeviceFault, StartupError
 from mk_runtime.runner.memory_plan import BatchLimits
 from mk_runtime.runner.model_runner import ModelRunner
-from mk_runtime.scheduler.loop import Scheduler
+from mk_runtime.scheduler.loop import Scheduler, Send
 from mk_runtime.scheduler.prefill import Prefiller
 from mk_runtime.scheduler.prefill_budget import PrefillCost, PrefillPacer
 from mk_runtime.scheduler.stats import StatsCollector
@@ -60,8 +61,7 @@ def serve(scheduler: Scheduler, link: Link) -> None:
                     scheduler.unpause()
                 else:
                     link.flushed(scheduler.flush_cache())
-            if not scheduler.idle:
-                scheduler.step()
+            scheduler.step()
     except DeviceFault as fault:
         log.critical("Decoding failed on the GPU, so the server stops: %s", fault)
         scheduler.fail_all(f"The server is stopping, because decoding failed on the GPU: {fault}")
@@ -76,15 +76,22 @@ def _start(
     cache = PagedCache(runner.pools.groups, runner.capacity, reuse=not options.disable_radix_cache)
     if (context := min(limits.context, cache.longest_sequence)) < limits.context:
         log.warning("The KV pools limit a request to %d tokens, of %d.", context, limits.context)
+    host = None
+    if runner.host_capacity:
+        host_pools = resources.enter_context(closing(HostPools(runner.pools, runner.host_capacity)))
+        host = HostTier(cache, host_pools)
     decoder = resources.enter_context(closing(runner.start_decoder(context)))
 
     note = " The first start compiles attention kernels for minutes." if placement.on_gpu else ""
     log.info("Warming up prefill and decode.%s", note)
-    runner.forward.warm_up(limits.chunk_tokens)
+    runner.warm_up(context, check_kernel=not options.skip_kernel_check)
     pacer = PrefillPacer(PrefillCost(spec), limits.chunk_tokens, time.monotonic)
-    parts = cache, Prefiller(runner.forward, runner.pools), decoder, pacer, context
-    drafts = _draft_policy(decoder, runner)
-    scheduler = partial(Scheduler, *parts, text=link.text, max_rows=limits.rows, drafts=drafts)
+    prefiller, drafts = Prefiller(runner.forward, runner.pools), _draft_policy(decoder, runner)
+
+    def scheduler(send: Send) -> Scheduler:
+        parts = cache, prefiller, decoder, pacer
+        return Scheduler(*parts, context, send, link.text, limits.rows, drafts, host)
+
     # A CPU has no kernels to load, and would spend seconds on a whole chunk.
     warm_up(scheduler, spec.vocab_size, limits if placement.on_gpu else BatchLimits(context, 2, 16))
     info = ServerInfo(
@@ -101,11 +108,17 @@ def _start(
             "device_name": placement.device_name,
             "quantization": "fp8" if spec.quantization else None,
             "sliding_kv_tokens": sum(runner.capacity[SLIDING:]) * PAGE_TOKENS,
+            "host_kv_tokens": runner.host_capacity[FULL] * PAGE_TOKENS
+            if runner.host_capacity
+            else 0,
+            "kv_cache_dtype": options.kv_cache_dtype or "auto",
+            "speculative_num_draft_tokens": limits.positions if drafts else None,
         },
     )
     serving = scheduler(link.send)
     expert_usage = runner.megakernel.expert_usage if runner.megakernel else None
-    return serving, info, StatsCollector(serving, spec, placement.device_name, expert_usage, cache)
+    stats = StatsCollector(serving, spec, placement.device_name, expert_usage, cache, host)
+    return serving, info, stats
 
 
 def _draft_policy(decoder: Decoder, runner: ModelRunner) -> DraftPolicy | None:

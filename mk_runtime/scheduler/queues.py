@@ -1,55 +1,77 @@
 """Who goes next: among the requests that wait for pages, and among those being prefilled."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import islice
 
-from mk_runtime.cache.block_tables import PagedCache
 from mk_runtime.scheduler.request import Request
 
 # Only the front of the queue is reordered, so that a long queue costs no more for each request.
 LOOKAHEAD = 64
+# Prompts that have fewer tokens than this to prefill count as equally cheap.
+CHEAP_TOKENS = 2048
 OVERDUE_SECONDS = 10.0
 OVERDUE_CHUNKS = 4
 
+Leader = tuple[Request, int]
+"""A request that is about to put that many of its pages into the prefix cache."""
+
 
 class WaitingQueue:
-    """Longest cached prefix first, then shortest. Nobody passes a request that is overdue."""
+    """Cheap prompts go before dear ones, and those of like cost in the order of their arrival.
 
-    def __init__(self, cache: PagedCache) -> None:
+    So warm conversations take turns, whatever their lengths and whichever tier holds them.
+    """
+
+    def __init__(self, cached_tokens: Callable[[Request], int]) -> None:
         self.tokens = 0
-        self._cache = cache
-        self._cached: OrderedDict[Request, int | None] = OrderedDict()
+        self._cached_tokens = cached_tokens
+        self._costs: OrderedDict[Request, int | None] = OrderedDict()
+        self._leader_of: dict[Request, Leader] = {}
+        self._followers: dict[Leader, list[Request]] = {}
 
     def __len__(self) -> int:
-        return len(self._cached)
+        return len(self._costs) + len(self._leader_of)
 
     def __contains__(self, request: Request) -> bool:
-        return request in self._cached
+        return request in self._costs or request in self._leader_of
 
     def add(self, request: Request) -> None:
-        self._cached[request] = None
-        self._cached.move_to_end(request, last=not request.retractions)
+        self._costs[request] = None
+        self._costs.move_to_end(request, last=not request.retractions)
         self.tokens += len(request.tokens)
 
     def remove(self, request: Request) -> None:
-        del self._cached[request]
+        del (self._costs if request in self._costs else self._leader_of)[request]
         self.tokens -= len(request.tokens)
 
-    def in_order(self, now: float) -> list[Request]:
-        def rank(request: Request) -> tuple[int, ...]:
-            if is_overdue(request, now):
-                return (0, request.number)
-            return (1, -self._cached_tokens(request), len(request.tokens))
+    def set_aside(self, request: Request, leader: Leader) -> None:
+        """A request that only waits for another's pages must not stand in anyone's way."""
+        del self._costs[request]
+        self._leader_of[request] = leader
+        self._followers.setdefault(leader, []).append(request)
 
-        front = list(islice(self._cached, LOOKAHEAD))
+    def wake(self, is_done: Callable[[Request, int], bool]) -> None:
+        for leader in [each for each in self._followers if is_done(*each)]:
+            for request in reversed(self._followers.pop(leader)):
+                if self._leader_of.pop(request, None):
+                    self._costs[request] = None
+                    self._costs.move_to_end(request, last=False)
+
+    def in_order(self, now: float) -> list[Request]:
+        def rank(request: Request) -> tuple[int, int]:
+            goes_first = request.retractions or is_overdue(request, now)
+            return -1 if goes_first else self._cost(request), request.number
+
+        front = list(islice(self._costs, LOOKAHEAD))
         return sorted(front, key=rank) if len(front) > 1 else front
 
-    def _cached_tokens(self, request: Request) -> int:
-        """Looked up once. It only orders the queue, so it may be out of date."""
-        cached = self._cached[request]
-        if cached is None:
-            cached = self._cached[request] = self._cache.cached(request.history, request.reusable)
-        return cached
+    def _cost(self, request: Request) -> int:
+        """Grows by one as the prefill doubles. Looked up once, so it may be out of date."""
+        if (cost := self._costs[request]) is None:
+            uncached = len(request.tokens) - self._cached_tokens(request)
+            cost = self._costs[request] = (uncached // CHEAP_TOKENS).bit_length()
+        return cost
 
 
 def is_overdue(request: Request, now: float) -> bool:

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from mk_frontend.messages import (
     Failed,
@@ -18,6 +19,7 @@ from mk_runtime.cache.block_tables import BlockTable, History
 from mk_runtime.sampling.params import Mask, Penalties, Sampled, Sampling
 from mk_runtime.scheduler.stop_patterns import StopPatterns
 from mk_runtime.scheduler.stop_strings import StopStrings
+from mk_runtime.sizes import MAX_POSITIONS
 from mk_runtime.speculative.lengths import DraftStats
 
 Detokenize = Callable[[Sequence[int], bool], str]
@@ -55,10 +57,12 @@ class Request:
         )
         self.penalties = _penalties(params)
         self.draft_stats = DraftStats()
-        self.steps = 0
-        """How many forward passes have given it a token."""
+        self._by_draft_index = [0] * (MAX_POSITIONS + 1)
+        """How many of its tokens were the first of their forward pass, the second, and so on."""
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens = 0
+        self.restored_tokens = 0
+        """Those of `cached_tokens` that came from host memory."""
         self.retractions = 0
         self.finish: Finish | None = None
         self.non_finite = False
@@ -76,6 +80,10 @@ class Request:
             self._patterns = StopPatterns(
                 params.stop_patterns, self.tokens, lambda tokens: text(tokens, False)
             )
+
+    @property
+    def steps(self) -> int:
+        return self._by_draft_index[0]
 
     @property
     def unscored(self) -> range:
@@ -106,7 +114,7 @@ class Request:
             return
         if len(self.tokens) < self.final_length:
             self.tokens.append(sampled.token)
-            self.steps += sampled.draft_index == 0
+            self._by_draft_index[sampled.draft_index] += 1
             if self.params.logprobs:
                 self._logprobs.append(Logprob(sampled.logprob, sampled.top, sampled.scores))
             if self.penalties:
@@ -126,7 +134,7 @@ class Request:
         if self.finish is None:
             if self._stops:
                 ready = self._stops.safe_tokens
-            if not self.params.stream or ready == self._sent:
+            if ready == self._sent:
                 return None
         sent, self._sent = self._sent, ready
         return Output(
@@ -137,7 +145,13 @@ class Request:
             self.cached_tokens,
             self.retractions,
             self.finish,
+            self.restored_tokens,
+            self._accepted_drafts() if self.finish else (),
         )
+
+    def _accepted_drafts(self) -> list[int]:
+        reached = [self.steps - 1, *self._by_draft_index[1:]]  # The first pass was the prefill.
+        return [count - further for count, further in pairwise(reached) if count > 0]
 
     def _stop_at(self, token: int) -> Finish | None:
         if token in self.params.stop_tokens:

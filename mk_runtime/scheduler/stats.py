@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from mk_frontend.messages import SchedulerStats
 from mk_runtime.cache.block_tables import PagedCache
+from mk_runtime.cache.host_tier import HostTier
 from mk_runtime.models.bandwidth import BANDWIDTH, step_bytes, uniform_distinct_experts
 from mk_runtime.models.spec import ModelSpec
 from mk_runtime.scheduler.loop import Scheduler
@@ -24,11 +25,13 @@ class StatsCollector:
         device_name: str,
         expert_usage: Callable[[], ExpertUsage] | None,
         cache: PagedCache,
+        host: HostTier | None = None,
     ) -> None:
         """`expert_usage` is the megakernel's. Without one, no share of the limit is given."""
         self._scheduler = scheduler
         self._spec = spec
         self._cache = cache
+        self._tiers = {"": cache} | ({"host_": host.cache} if host else {})
         self._bandwidth = BANDWIDTHS.get(device_name) if expert_usage else None
         self._read_usage = expert_usage or dict
         self._usage: ExpertUsage = {}
@@ -44,16 +47,21 @@ class StatsCollector:
         step_seconds, share = run.seconds / run.steps, None
         if self._bandwidth and stats.accept_length is None:  # Drafts read experts of their own.
             experts = self._distinct_experts(len(run.contexts), before)
-            share = step_bytes(self._spec, run.contexts, experts) / self._bandwidth / step_seconds
+            kv_bytes = self._cache.groups[0].dtype.itemsize
+            read = step_bytes(self._spec, run.contexts, experts, kv_bytes)
+            share = read / self._bandwidth / step_seconds
         return replace(stats, step_seconds=step_seconds, limit_share=share)
 
     def _pages(self) -> dict[str, dict[str, int]]:
-        cache = self._cache
         pages = {"sliding": {"all": 0, "free": 0, "cached": 0}}  # Listed for every model.
-        for group, capacity, free, available in zip(
-            cache.groups, cache.capacity, cache.unused(), cache.available(), strict=True
-        ):
-            pages[group.kind] = {"all": capacity, "free": free, "cached": available - free}
+        for tier, cache in self._tiers.items():
+            counts = zip(cache.capacity, cache.unused(), cache.available(), strict=True)
+            for group, (capacity, free, available) in zip(cache.groups, counts, strict=True):
+                pages[tier + group.kind] = {
+                    "all": capacity,
+                    "free": free,
+                    "cached": available - free,
+                }
         return pages
 
     def _distinct_experts(self, batch: int, before: ExpertUsage) -> float:

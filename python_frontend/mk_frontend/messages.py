@@ -156,6 +156,10 @@ class Output:
     retractions: int = 0
     """How often the request has been preempted so far."""
     finish: Finish | None = None
+    restored_tokens: int = 0
+    """Those of `cached_tokens` that came from host memory."""
+    accepted_drafts: Sequence[int] = ()
+    """With the `finish`: how many decode steps accepted 0 draft tokens, 1, and so on."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +193,8 @@ class SchedulerStats:
     """For each batch size that the megakernel has decoded: expert layers run, and experts read."""
     pages: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """For each KV pool, how many pages it has in `all`, and how many are `free` and `cached`."""
+    host_hit_rate: float = 0.0
+    """The share of all admitted prompt tokens that came from host memory."""
     accept_length: float | None = None
     """With drafts, the mean number of tokens that a step has given a row."""
     step_seconds: float | None = None

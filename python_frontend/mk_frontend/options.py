@@ -30,3 +30,10 @@ class Options:
     speculative_algorithm: Literal["NGRAM"] | None = None
     speculative_num_draft_tokens: int | None = None
     """As in SGLang, it counts the token before the draft too."""
+    kv_cache_dtype: Literal["fp8_e4m3"] | None = None
+    enable_hierarchical_cache: bool = False
+    disable_hierarchical_cache: bool = False
+    hicache_ratio: float | None = None
+    hicache_size: float = 0
+    """In GB. 0 leaves the size to `hicache_ratio`."""
+    skip_kernel_check: bool = False

@@ -1,6 +1,7 @@
 """The Triton kernels against plain PyTorch: on the GPU, and on a CPU in Triton's interpreter."""
 
 import importlib
+import math
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch
 from mk_runtime.forward.ops import plain_ops
 from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.models.quantization.compressed_tensors import FP8_ROWS
+from mk_runtime.models.quantization.fp8_rows import FP8
 from mk_runtime.models.spec import Attention, ExpertMlp, Rope
 from support.paged import north_spec
 
@@ -56,9 +58,43 @@ def test_rotate_and_store(fused_ops, heads, kv_heads, size, pairing, normed):
     qk_norm = randn(2, size) / 2 if normed else None
     expected_cache = randn(2, 4, kv_heads, 64, size)
     cache = expected_cache.clone()
-    expected = plain_ops.rotate_and_store(mixer, qkv, qk_norm, cos_sin, slots, *expected_cache)
-    assert_close(fused_ops.rotate_and_store(mixer, qkv, qk_norm, cos_sin, slots, *cache), expected)
+    expected = plain_ops.rotate_and_store(
+        mixer, qkv, qk_norm, cos_sin, None, slots, *expected_cache
+    )
+    assert_close(
+        fused_ops.rotate_and_store(mixer, qkv, qk_norm, cos_sin, None, slots, *cache), expected
+    )
     assert_close(cache, expected_cache)
+
+
+@pytest.mark.gpu  # Triton's interpreter loses the carry when it rounds to FP8.
+@pytest.mark.parametrize("scales", [None, [0.5, 0.01]])
+def test_an_fp8_cache_is_rounded_and_saturated(fused_ops, scales):
+    mixer, slots = Attention(8, 2, 128, None), torch.tensor([64, 127, 0], device=DEVICE)
+    qkv, scales = 3 * randn(3, 12 * 128), scales and torch.tensor(scales, device=DEVICE)
+    qkv[1, 1030::128], qkv[2, 1031::128] = torch.inf, -1e6
+    found, expected = (torch.zeros(2, 2, 2, 64, 128, device=DEVICE).to(FP8) for _ in range(2))
+    plain_ops.rotate_and_store(mixer, qkv, None, None, scales, slots, *expected)
+    fused_ops.rotate_and_store(mixer, qkv, None, None, scales, slots, *found)
+    assert (found.float().min(), found.float().max()) == (-448, 448)
+    torch.testing.assert_close(found.float(), expected.float(), atol=2**-9, rtol=0.13)
+    assert (found.float() != expected.float()).sum() < 20  # Triton's division is approximate.
+
+
+@runs_triton
+@pytest.mark.parametrize(("heads", "kv_heads", "splits"), [(32, 4, 3), (9, 3, 1)])
+def test_merge_splits(heads, kv_heads, splits):
+    from mk_runtime.forward.attention.kernels import merge_splits
+
+    scores = 3 * torch.randn(1 + splits, 5, heads, 7, device=DEVICE)
+    values = torch.randn(1 + splits, 7, 64, device=DEVICE)
+    expected = scores.permute(1, 2, 0, 3).flatten(2).softmax(2) @ values.flatten(0, 1)
+    parts, lse = (scores.softmax(3) @ values[:, None]).to(DTYPE), scores.logsumexp(3) / math.log(2)
+    stacked = [
+        x[1:].unflatten(2, (kv_heads, -1)).transpose(2, 3).contiguous() for x in (parts, lse)
+    ]
+    merge_splits[5, -(-heads // 8)](parts[0], lse[0], *stacked, splits, heads, kv_heads, 64, 8)
+    assert_close(parts[0], expected.to(DTYPE))
 
 
 @runs_triton

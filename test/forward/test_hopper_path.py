@@ -1,20 +1,19 @@
 """FlashInfer and the Triton kernels against plain PyTorch, at North's widths."""
 
-import shutil
 from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
 
-from mk_runtime.cache.groups import cache_groups
-from mk_runtime.forward import backends
-from mk_runtime.forward.attention.paged import FlashAttention, faster_backend
+from mk_runtime.forward.attention.choice import best_splits, faster_backend
+from mk_runtime.forward.attention.paged import FlashAttention
 from mk_runtime.forward.attention.plain import PlainAttention
 from mk_runtime.forward.model import Chunk, Forward, Routing, activation_bytes
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.models.quantization.compressed_tensors import quantised_on_load
+from mk_runtime.models.quantization.fp8_rows import FP8
 from mk_runtime.sampling.logprobs import score_tokens
 from support.kernel_rig import OTHERS
 from support.paged import PagedSequences, north_spec, random_tokens
@@ -50,14 +49,9 @@ def test_the_choice_of_backend_agrees_with_an_h100(new, cached, window, measured
     assert faster_backend([chunk], window, heads=32, sms=132) == measured_faster
 
 
-def test_without_nvcc_attention_is_plain_and_the_log_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(backends, "_is_hopper", lambda device: True)
-    monkeypatch.setattr(shutil, "which", lambda name: None)
-    uncached = backends._can_compile_flashinfer.__wrapped__
-    monkeypatch.setattr(backends, "_can_compile_flashinfer", uncached)
-    attention = backends.choose_attention(cache_groups(SPEC, torch.bfloat16), CUDA, plain=False)
-    assert [type(each) for each in attention.values()] == [PlainAttention] * 2
-    assert "needs nvcc" in caplog.text
+@pytest.mark.parametrize(("new", "measured_fastest"), [(200, 5), (850, 3), (4096, 1)])
+def test_the_number_of_splits_agrees_with_an_h100(new, measured_fastest):
+    assert best_splits(new, SPEC.layers[0].mixer, sms=132) == measured_fastest
 
 
 @pytest.mark.gpu
@@ -69,18 +63,23 @@ def test_without_nvcc_attention_is_plain_and_the_log_says_so(monkeypatch, caplog
         *product(["fa2", "fa3"], [[(9000, 1)], [(4150, 40)], RAGGED]),
         *product(["gathered"], [[(9000, 1)], [(4150, 42)], [(5000, 700)], [(0, 4480)]]),
         (None, [(120_000, 850)]),
+        (None, [(20_000, 200), (0, 70), (17_001, 3)]),
+        (None, [(16_384, 4100)]),
         (None, [(150_000, 850)]),  # Too long to be gathered.
     ],
     ids=str,
 )
-def test_attention(backend, window, spans):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
+def test_attention(backend, window, spans, dtype):
+    if (backend, dtype) == ("fa3", FP8):
+        backend = None  # It cannot read FP8 pages, and must not be chosen.
     torch.manual_seed(0)
     spec, sliding = north_spec(2, sliding_window=window or 4096), window is not None
-    paged = PagedSequences(spec, [start + new for start, new in spans], torch.bfloat16, CUDA)
+    paged = PagedSequences(spec, [start + new for start, new in spans], dtype, CUDA)
     chunks = [paged.chunk(index, [0] * new, start) for index, (start, new) in enumerate(spans)]
     keys, values = paged.pools.layer(int(sliding))
     for cache in (keys, values):
-        cache[1:].normal_()
+        cache[1:] = torch.randn_like(cache[1:], dtype=torch.bfloat16)
         for chunk in chunks:
             cache[chunk.pages[sliding][-1], :, (chunk.end - 1) % 64 + 1 :] = torch.nan
     queries = 2 * torch.randn(sum(new for _, new in spans), 32, 128, device=CUDA).bfloat16()
@@ -154,22 +153,23 @@ def test_a_pass_does_not_wait_for_the_gpu(weights):
 def test_nothing_compiles_after_the_warm_up(fp8, monkeypatch):
     import triton
 
+    from mk_runtime.forward.attention import kernels
     from mk_runtime.forward.ops import expert_kernels, triton_kernels, triton_launch
 
     monkeypatch.setattr(triton_launch, "_compiled", {})
-    for kernel in (vars(expert_kernels) | vars(triton_kernels)).values():
+    for kernel in (vars(expert_kernels) | vars(triton_kernels) | vars(kernels)).values():
         if isinstance(kernel, triton.JITFunction):
             kernel.device_caches.clear()
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job))
     spec = quantised_on_load(north_spec(3)) if fp8 else north_spec(3)
-    paged = PagedSequences(spec, [2000], torch.bfloat16, CUDA)
+    paged = PagedSequences(spec, [20_000], FP8 if fp8 else torch.bfloat16, CUDA)
     forward = Forward(spec, dummy_weights(spec, torch.bfloat16, CUDA), paged.pools)
     forward.warm_up(2000)
     assert compiled
     compiled.clear()
-    for tokens in (1, 7, 16, 333, 2000):
-        forward.hidden([paged.chunk(0, range(tokens), 0)])
+    for tokens, start in product((1, 7, 16, 333, 2000), (0, 17_003)):
+        forward.hidden([paged.chunk(0, range(tokens), start)])
     assert not compiled
 
 

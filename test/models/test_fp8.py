@@ -93,7 +93,9 @@ def test_fp8_tensors_without_their_config_are_refused(tmp_path):
         ("quant_method", "fp8"),
         ("format", "pack-quantized"),
         ("quantization_status", "frozen"),
-        ("kv_cache_scheme", {"num_bits": 8}),
+        ("kv_cache_scheme.type", "int"),
+        ("kv_cache_scheme.strategy", "attn_head"),
+        ("kv_cache_scheme.dynamic", True),
         ("transform_config", {"config_groups": {}}),
         ("config_groups", {}),
         ("ignore", ["re:("]),
@@ -109,6 +111,8 @@ def test_fp8_tensors_without_their_config_are_refused(tmp_path):
 )
 def test_any_other_format_is_refused_by_name(path, value):
     scheme = section = copy.deepcopy(fp8_scheme())
+    if path.startswith("kv_cache_scheme"):
+        scheme["kv_cache_scheme"] = {"type": "float"}
     *parents, field = path.split(".")
     for parent in parents:
         section = section[parent]

@@ -44,13 +44,30 @@ def test_prompts_are_batched_into_whole_chunks_when_nothing_decodes():
     assert bench.forward.prefilled == [[(0, 60), (0, 100), (0, 96)], [(96, 352)], [(352, 400)]]
 
 
-def test_the_longest_cached_prefix_is_admitted_first():
-    bench = Bench(rows=1)
-    warm = random_tokens(600, seed=0)
+def test_a_warm_prompt_is_admitted_before_a_long_cold_one():
+    bench = Bench(full=200, rows=1, chunk=4096)
+    warm = random_tokens(5000, seed=0)
     bench.generate(warm)
-    cold, later = bench.submit([1, 2, 3]), bench.submit([*warm, 1])
+    cold, later = bench.submit(random_tokens(3000, seed=1)), bench.submit([*warm, 1])
     bench.drain()
     assert bench.answers[later].times[0] < bench.answers[cold].times[0]
+
+
+@pytest.mark.parametrize("twins", [1, 200])
+def test_samples_that_wait_for_their_twin_hold_nobody_up(twins):
+    bench = Bench(full=200, chunk=64)
+    bench.prefill_seconds = lambda chunks: 1.0
+    prompt = random_tokens(4000, seed=0)
+    samples = [bench.submit(prompt, 1) for _ in range(1 + twins)]
+    bench.run_until(lambda: bench.now > 15)  # They are overdue by now.
+    assert bench.generate([1, 2, 3], 1).times[0] < 18
+    bench.scheduler.abort(samples.pop(0))
+    bench.drain()
+    assert bench.check(samples[-1]).cached_tokens > 0
+    assert (
+        sum(end - start for chunk in bench.forward.prefilled for start, end in chunk)
+        < 4100 + 64 * twins
+    )
 
 
 @pytest.mark.parametrize(("full", "new_tokens"), [(20, 20), (100, 0)], ids=["pages", "chunks"])

@@ -92,5 +92,5 @@ def test_the_share_of_the_limit_counts_the_experts_read_since_the_last_load(benc
     for _ in range(10):
         bench.scheduler.step()
     usage[2] = (48 + 480, 48 * 8 + 480 * 15)
-    least_seconds = step_bytes(NORTH, [length + 5 for length in lengths], 15) / 3.35e12
+    least_seconds = step_bytes(NORTH, [length + 5 for length in lengths], 15, kv_bytes=8) / 3.35e12
     assert stats.read().limit_share == pytest.approx(least_seconds / Bench.STEP_SECONDS)

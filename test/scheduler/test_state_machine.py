@@ -10,20 +10,23 @@ from support.toy_scheduler import POISON, VOCABULARY, Bench, text, toy_spec
 
 
 class Traffic:
-    def __init__(self, seed, positions=1):
+    def __init__(self, seed, positions=1, host=False):
         self.random = pick = random.Random(seed)
         window = pick.choice([None, 1, 64, 65, 100, 100, 150, 260])
         least_pages = cache_groups(toy_spec(window), None)[-1].least_pages if window else 0
         self.bench = Bench(
-            full=pick.choice([7, 10, 13, 16, 40]),
+            full=pick.choice([7, 10, 13, 16, 16 if host else 40]),
             sliding=max(1, least_pages + pick.choice([-1, 0, 0, 1, 3, 8, 40])),
             window=window,
             chunk=pick.choice([17, 64, 150, 1000]),
             rows=pick.choice([1, 3, 8, 8]),
-            reuse=pick.random() < 0.9,
+            reuse=pick.random() < 0.9 or host,
             run_ahead=seed if seed % 3 else None,
             positions=positions,
+            host=host and pick.choice([(40, 12), (200, 30), (200, 200)]),
         )
+        if host:
+            self.bench.host_pools.seconds = lambda: pick.choice([0, 0.005, 0.03, 0.3])
         self.aborted = set()
 
     def act(self):
@@ -35,7 +38,8 @@ class Traffic:
             self.aborted.add(name)
             bench.scheduler.abort(name)
         elif roll < 0.37:
-            assert (bench.scheduler.flush_cache() is None) == bench.scheduler.idle
+            is_open = any(not bench.answers[name].finish for name in bench.params)
+            assert (bench.scheduler.flush_cache() is None) != is_open
         elif roll < 0.40:
             self.crowd_the_pools()
         else:
@@ -105,6 +109,47 @@ class Traffic:
                 bench.check(name)
 
 
+class SwappedTraffic(Traffic):
+    """More conversations than the device holds. Aborts, pauses and flushes come in mid-copy."""
+
+    def __init__(self, seed):
+        super().__init__(seed, host=True)
+        self.turns = [None] * 5
+
+    def next_prompt(self, last):
+        """With or without the last answer, or with an edit, until the context is full."""
+        bench, pick = self.bench, self.random
+        prompt = bench.params[last].prompt if last else []
+        prompt = pick.choice([prompt, prompt[:-20], prompt + bench.answers[last].tokens])
+        if not 0 < len(prompt) < bench.scheduler.max_context - 30:
+            prompt = self.tokens(bench.scheduler.max_context * 6 // 10)
+        return prompt + self.tokens(pick.choice([1, 25]))
+
+    def act(self):
+        bench, pick = self.bench, self.random
+        if pick.random() < 0.06:
+            self.crowd_the_pools() if pick.random() < 0.2 else bench.submit(**self.new_request())
+        agent = pick.randrange(len(self.turns))
+        name = bench.submit(self.next_prompt(self.turns[agent]), pick.choice([1, 3, 20]))
+        self.turns[agent] = name
+        if pick.random() < 0.7:
+            bench.run_until(lambda: bench.answers[name].outputs or self.is_restoring(name))
+        if (roll := pick.random()) < 0.2:
+            self.aborted.add(name)
+            bench.scheduler.abort(name)
+        elif roll < 0.4:
+            bench.scheduler.pause(retract=(retract := roll < 0.3))
+            bench.check_pages()
+            if retract and pick.random() < 0.2:
+                assert bench.scheduler.flush_cache() is None
+                assert bench.host.cache.unused() == bench.host.cache.capacity
+            bench.scheduler.unpause()
+        bench.check_pages()
+
+    def is_restoring(self, name):
+        return any(each.params.id == name for each in self.bench.scheduler._admission.restoring)
+
+
 class RepetitiveTraffic(Traffic):
     """Answers keep to a few tokens, so that many drafts are made, and some of them are right."""
 
@@ -132,3 +177,13 @@ def test_random_traffic(seed):
         traffic.act()
     traffic.bench.drain()
     traffic.check_answers()
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_traffic_through_the_host_tier(seed):
+    traffic = SwappedTraffic(seed)
+    for _ in range(50):
+        traffic.act()
+    traffic.bench.drain()
+    traffic.check_answers()
+    assert traffic.bench.host_pools.pages_copied["to device"]

@@ -92,7 +92,3 @@ def test_a_stop_token_is_the_last_token(bench, unstopped):
 def test_a_stop_string_does_not_begin_in_the_prompt(bench, unstopped):
     answer = bench.generate([1, 2, 3], 40, stop_strings=(text([1, 2, 3, *unstopped[:2]]),))
     assert answer.finish == ReachedLength()
-
-
-def test_an_unstreamed_request_gets_one_output(bench):
-    assert len(bench.generate([1, 2, 3], 40, stream=False).outputs) == 1

@@ -1,6 +1,7 @@
 """Runs the scheduler process in the test's own, with a frontend that follows a script."""
 
 import gc
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +10,7 @@ from mk_runtime.scheduler import process
 
 
 class ScriptedLink:
-    """Sends each round of unstreamed requests once the one before is answered, then shuts down."""
+    """Sends each round of requests once the one before is answered, then shuts down."""
 
     def __init__(self, rounds):
         self.outputs = {}
@@ -31,8 +32,16 @@ class ScriptedLink:
 
     def send(self, outputs):
         for output in outputs:
-            self._open.remove(output.id)
+            if before := self.outputs.get(output.id):
+                output = replace(
+                    output,
+                    tokens=[*before.tokens, *output.tokens],
+                    logprobs=[*before.logprobs, *output.logprobs],
+                    prompt_logprobs=before.prompt_logprobs,
+                )
             self.outputs[output.id] = output
+            if output.finish:
+                self._open.remove(output.id)
 
     def flushed(self, refusal=None):
         self.flush_refusals.append(refusal)

@@ -15,16 +15,18 @@ import torch
 
 from mk_frontend.messages import Generate
 from mk_runtime.cache.block_tables import PagedCache
+from mk_runtime.cache.host_tier import HostTier
 from mk_runtime.cache.pools import KvPools
 from mk_runtime.decode.eager import EagerDecoder
 from mk_runtime.models.spec import Attention, DenseMlp, LayerSpec, ModelSpec
-from mk_runtime.sampling.params import Sampling
+from mk_runtime.sampling.params import Sampled, Sampling
 from mk_runtime.sampling.sampler import sample
 from mk_runtime.scheduler.loop import Scheduler
 from mk_runtime.scheduler.prefill import Prefiller
 from mk_runtime.scheduler.prefill_budget import PrefillCost, PrefillPacer
 from mk_runtime.sizes import PAGE_TOKENS
 from mk_runtime.speculative.lengths import DraftPolicy
+from support.slow_copies import SlowHostPools
 
 VOCABULARY = 16
 POISON = VOCABULARY
@@ -55,11 +57,15 @@ def attend(full, sliding, window, start):
         sums = np.concatenate([[0], np.cumsum(sliding)])
         ends = np.arange(start, len(full)) + 1
         seen = seen + 7 * (sums[ends] - sums[np.maximum(ends - window, 0)])
-    return torch.from_numpy(seen % PRIME)[:, None]
+    return (seen % PRIME)[:, None]
 
 
 def logits(hidden):
-    return (3 * torch.sin(hidden * torch.arange(1, VOCABULARY + 1))).float()
+    return (3 * np.sin(np.asarray(hidden) * np.arange(1, VOCABULARY + 1))).astype(np.float32)
+
+
+def log_softmax(scores):
+    return scores - np.logaddexp.reduce(scores, -1, keepdims=True)
 
 
 def by_definition(scores, params, output):
@@ -72,22 +78,23 @@ def by_definition(scores, params, output):
         scores[token] += bias
     for token in params.suppressed_tokens if len(output) < params.min_new_tokens else ():
         scores[token] = -math.inf
-    return torch.tensor([scores])
+    return np.array(scores, np.float32)
 
 
 def cold_run(params, window, max_context=math.inf):
     """The tokens, their logprobs and the prompt's logprobs."""
     hashes = chain(0.0, params.prompt)
-    scores = logits(attend(hashes, hashes, window, 0)).log_softmax(1)
+    scores = log_softmax(logits(attend(hashes, hashes, window, 0)))
     scored = range(params.prompt_logprobs_from or len(hashes), len(hashes))
     prompt_logprobs = [scores[position - 1, params.prompt[position]].item() for position in scored]
     sampling = Sampling(params.temperature, params.top_p, params.top_k, params.min_p, params.seed)
     tokens, logprobs = [], []
     while len(tokens) < params.max_new_tokens and len(hashes) < max_context:
-        hidden = attend(hashes, hashes, window, len(hashes) - 1)
-        [drawn] = sample(
-            by_definition(logits(hidden)[0], params, tokens), [sampling], [len(hashes)]
-        )
+        last = sum(hashes) + 7 * sum(hashes[-window:] if window else ())
+        scores = by_definition(logits(last % PRIME), params, tokens)
+        drawn = Sampled(int(scores.argmax()), log_softmax(scores).max())
+        if params.temperature:
+            [drawn] = sample(torch.from_numpy(scores)[None], [sampling], [len(hashes)])
         tokens.append(drawn.token)
         logprobs.append(drawn.logprob)
         hashes += chain(hashes[-1], [drawn.token])
@@ -105,8 +112,6 @@ def toy_spec(window):
 
 
 class ToyForward:
-    logits = staticmethod(logits)
-
     def __init__(self, pools):
         self.spec = pools.spec
         self.prefilled = []
@@ -120,12 +125,16 @@ class ToyForward:
         return self._run(chunks)
 
     def all_logits(self, chunks):
-        return logits(self._run(chunks))
+        return self.logits(self._run(chunks))
+
+    def logits(self, hidden):
+        return torch.from_numpy(logits(hidden))
 
     def _run(self, chunks):
         for chunk in chunks:
             self._write(chunk)
-        return torch.cat([self._read(chunk)[-chunk.output_rows :] for chunk in chunks])
+        rows = [self._read(chunk)[-chunk.output_rows :] for chunk in chunks]
+        return torch.from_numpy(np.concatenate(rows))
 
     def _write(self, chunk):
         assert len(chunk.tokens) > 0
@@ -140,7 +149,7 @@ class ToyForward:
     def _read(self, chunk):
         pages = -(-chunk.end // PAGE_TOKENS)
         keys = [p[t[:pages]].ravel() for p, t in zip(self._kv, chunk.pages, strict=False)]
-        # As in a kernel that loads whole pages, a masked NaN still spoils the sum.
+        # As in a kernel that loads whole pages, a masked NaN still reaches the sum.
         masked = 0 * sum(each[chunk.end :].sum() for each in keys)
         full, sliding = keys[0][: chunk.end], keys[-1][: chunk.end]
         return attend(full, sliding, self.spec.window, chunk.start) + masked
@@ -246,6 +255,10 @@ class Answer:
         return self.outputs[-1].cached_tokens
 
     @property
+    def restored_tokens(self):
+        return self.outputs[-1].restored_tokens
+
+    @property
     def retractions(self):
         return self.outputs[-1].retractions
 
@@ -266,6 +279,7 @@ class Bench:
         reuse=True,
         run_ahead=None,
         positions=1,
+        host=None,
     ):
         self.window = window
         self.now = 0.0
@@ -290,9 +304,12 @@ class Bench:
         pacer = PrefillPacer(PrefillCost(spec), chunk, lambda: self.now)
         prefiller = Prefiller(self.forward, pools)
         drafts = DraftPolicy(positions, {1: 1.0, columns: 1.01}) if positions > 1 else None
-        self.scheduler = Scheduler(
-            self.cache, prefiller, self.decoder, pacer, 10**6, self._receive, text, rows, drafts
-        )
+        self.host = None
+        if host:
+            self.host_pools = SlowHostPools(pools, host[: len(capacity)], lambda: self.now)
+            self.host = HostTier(self.cache, self.host_pools)
+        parts = self.cache, prefiller, self.decoder, pacer
+        self.scheduler = Scheduler(*parts, 10**6, self._receive, text, rows, drafts, self.host)
 
     def submit(self, prompt, max_new_tokens=4, **options):
         options = {"stream": True, "logprobs": True} | options
@@ -312,6 +329,7 @@ class Bench:
         self.run_until(lambda: self.scheduler.idle)
         self.check_pages()
         assert self.cache.available() == self.cache.capacity, "Pages are still pinned."
+        assert not self.host or self.host.cache.available() == self.host.cache.capacity
 
     def generate(self, prompt, max_new_tokens=4, **options):
         name = self.submit(prompt, max_new_tokens, **options)
@@ -333,7 +351,11 @@ class Bench:
 
     def check_pages(self):
         """Each page has exactly one owner: the free list, the cache or a request."""
-        self.cache.check_integrity([each.table for each in self.scheduler._admission.running])
+        tables = [each.table for each in self.scheduler._admission.running]
+        if self.host:
+            tables += self.host.tables(self.cache)
+            self.host.cache.check_integrity(self.host.tables(self.host.cache))
+        self.cache.check_integrity(tables)
 
     def _receive(self, outputs):
         assert len({output.id for output in outputs}) == len(outputs)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mk_runtime.models.quantization.fp8_rows import FP8, FP8_MAX
 from mk_runtime.models.spec import Attention, ExpertMlp
 from mk_runtime.models.weights import LayerWeights
 from mk_runtime.sizes import PAGE_TOKENS
@@ -19,6 +20,7 @@ def rotate_and_store(
     qkv: Tensor,
     qk_norm: Tensor | None,
     cos_sin: Tensor | None,
+    kv_scales: Tensor | None,
     slots: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -27,9 +29,15 @@ def rotate_and_store(
     heads, queries = qkv.view(len(qkv), -1, mixer.head_size), mixer.query_heads
     rotated = norm_and_rotate(mixer, heads[:, : -mixer.kv_heads], queries, qk_norm, cos_sin)
     pages, offsets = slots // PAGE_TOKENS, slots % PAGE_TOKENS
-    keys[pages, :, offsets] = rotated[:, queries:]
-    values[pages, :, offsets] = heads[:, -mixer.kv_heads :]
+    key_scale, value_scale = (1.0, 1.0) if kv_scales is None else kv_scales
+    keys[pages, :, offsets] = as_cached(rotated[:, queries:], keys.dtype, key_scale)
+    values[pages, :, offsets] = as_cached(heads[:, -mixer.kv_heads :], values.dtype, value_scale)
     return rotated[:, :queries].contiguous()
+
+
+def as_cached(rows: Tensor, dtype: torch.dtype, scale: Tensor | float) -> Tensor:
+    """FP8 has no infinity, so without the clamp a large value would become NaN."""
+    return (rows.float() / scale).clamp_(-FP8_MAX, FP8_MAX).to(FP8) if dtype == FP8 else rows
 
 
 def norm_and_rotate(

@@ -15,6 +15,7 @@ def rotate_and_store(
     qkv,
     qk_norm,
     cos_sin,
+    kv_scales,
     slots,
     queries,
     keys,
@@ -25,6 +26,7 @@ def rotate_and_store(
     PAGE_TOKENS: tl.constexpr,
     ADJACENT: tl.constexpr,
     NORM_EPS: tl.constexpr,
+    FP8_MAX: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ):
@@ -61,6 +63,11 @@ def rotate_and_store(
     head_stride: tl.constexpr = PAGE_TOKENS * HEAD_SIZE
     is_key = (key_head >= 0) & (value_head < 0)
     tl.store(queries + (token * QUERY_HEADS + head) * HEAD_SIZE + dim, x, inside & (key_head < 0))
+    if keys.dtype.element_ty.is_fp8():
+        x = x.to(tl.float32)
+        if kv_scales is not None:
+            x /= tl.load(kv_scales + tl.where(value_head < 0, 0, 1))
+        x = tl.clamp(x, -FP8_MAX, FP8_MAX, tl.PropagateNan.ALL)
     tl.store(keys + cell + key_head * head_stride, x, inside & is_key)
     tl.store(values + cell + value_head * head_stride, x, inside & (value_head >= 0))
 
@@ -90,24 +97,3 @@ def quantise_rows(
     scale = tl.maximum(tl.max(tl.abs(x), 0) / FP8_MAX, LEAST_SCALE)
     tl.store(scales + row, scale)
     tl.store(values + row * WIDTH + column, x / scale, column < WIDTH)
-
-
-@triton.jit
-def gather_pages(
-    keys,
-    values,
-    pages,
-    gathered_keys,
-    gathered_values,
-    HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    PAGE_TOKENS: tl.constexpr,
-):
-    """A program copies one head of one page into `[token, head, dimension]`."""
-    index, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    token, dimension = tl.arange(0, PAGE_TOKENS)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
-    page = tl.load(pages + index).to(tl.int64)
-    source = ((page * HEADS + head) * PAGE_TOKENS + token) * HEAD_SIZE + dimension
-    target = ((index * PAGE_TOKENS + token) * HEADS + head) * HEAD_SIZE + dimension
-    tl.store(gathered_keys + target, tl.load(keys + source))
-    tl.store(gathered_values + target, tl.load(values + source))

@@ -62,6 +62,8 @@ def _empty(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Weights
         for name, shape in spec.matrices(layer).items():
             format = layer.format(name)
             parts[name] = _MATRICES[format.name].empty(shape, format, dtype=dtype, device=device)
+        if spec.has_kv_scales:
+            parts["kv_scales"] = torch.ones(2, device=device)
         return LayerWeights(**parts)
 
     embedding = empty(spec.vocab_size, spec.hidden_size)

@@ -73,7 +73,8 @@ def _read_header(path: Path) -> list[StoredTensor]:
         raise StartupError(f"The shard {path} is damaged ({error}).") from error
     header.pop("__metadata__", None)
     tensors = (
-        StoredTensor(name, path, data_start + at["data_offsets"][0], at["dtype"], (*at["shape"],))
+        StoredTensor(name, path, data_start + at["data_offsets"][0], at["dtype"], shape)
         for name, at in header.items()
+        for shape in [tuple(at["shape"] or [1])]  # A single scale may be saved as a scalar.
     )
     return sorted(tensors, key=lambda tensor: tensor.offset)

@@ -36,6 +36,8 @@ def _attention_places(mixer: Attention, layer: LayerWeights) -> Places:
         places[f"self_attn.{letter}_proj.weight"] = part
     if layer.qk_norm is not None:
         places["self_attn.q_norm.weight"], places["self_attn.k_norm.weight"] = layer.qk_norm
+    if layer.kv_scales is not None:
+        places["self_attn.k_scale"], places["self_attn.v_scale"] = layer.kv_scales[:, None]
     return places
 
 

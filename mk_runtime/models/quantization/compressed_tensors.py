@@ -24,13 +24,20 @@ def as_stored(spec: ModelSpec, config: Fields) -> ModelSpec:
         return spec
     scheme = config.section(name)
     scheme.choice("quant_method", ["compressed-tensors"])
-    scheme.choice("format", ["float-quantized", "naive-quantized"])
-    scheme.require(quantization_status="compressed")
-    scheme.forbid("kv_cache_scheme", "sparsity_config", "transform_config")
+    scheme.forbid("sparsity_config", "transform_config")
+    if scheme.get("kv_cache_scheme"):
+        kv = scheme.section("kv_cache_scheme")
+        kv.choice("type", ["float"])
+        kv.require(**_EIGHT_BIT_FLOATS, strategy="tensor", dynamic=False)
+        spec = replace(spec, has_kv_scales=True)
     named_groups = scheme.section("config_groups")
     groups = [named_groups.section(group) for group in named_groups.names()]
     if not groups:
+        if spec.has_kv_scales:
+            return spec
         raise scheme.error("config_groups", "it must hold a group")
+    scheme.choice("format", ["float-quantized", "naive-quantized"])
+    scheme.require(quantization_status="compressed")
     fp8 = replace(FP8_ROWS, quantises_inputs=False not in [_check_group(each) for each in groups])
     targeted, ignored = [_matcher(group, "targets") for group in groups], _matcher(scheme, "ignore")
 

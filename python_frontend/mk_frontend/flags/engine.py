@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 from typing import Any
 
 from mk_frontend.errors import StartupError
@@ -40,6 +41,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         choices=["auto", "megakernel", "eager"],
         help="default: the megakernel, where it can run the model",
     )
+    add("--skip-kernel-check", action="store_true", help="do not test the megakernel at the start")
 
     add = parser.add_argument_group("memory and batching").add_argument
     add("--context-length", type=count, help="the most tokens in a request, output included")
@@ -53,13 +55,29 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_QUEUED_REQUESTS,
         help=f"further requests get a 503 (default: {DEFAULT_QUEUED_REQUESTS})",
     )
-    add("--kv-cache-dtype", choices=["auto", "bf16", "bfloat16"], help="default: --dtype")
+    add(
+        "--kv-cache-dtype",
+        choices=["auto", "bf16", "bfloat16", "fp8_e4m3"],
+        help="fp8_e4m3 halves the KV's bytes (default: --dtype)",
+    )
     add(
         "--chunked-prefill-size",
         type=number(int, "a positive integer or -1", lambda n: n > 0 or n == -1),
         help="the most prompt tokens in one forward pass; -1 takes as many as it can",
     )
     add("--disable-radix-cache", action="store_true", help="reuse no KV between requests")
+
+    add = parser.add_argument_group("prefix cache in host memory").add_argument
+    add(
+        "--enable-hierarchical-cache",
+        "--enable-hicache",
+        action="store_true",
+        help="a GPU's default",
+    )
+    add("--disable-hierarchical-cache", action="store_true", help="keep KV on the device only")
+    add("--hicache-ratio", type=ratio, help="its size over that of the device's pools (default: 2)")
+    gigabytes = number(float, "0 or a positive number", lambda x: 0 <= x < math.inf)
+    add("--hicache-size", type=gigabytes, default=0, help="its size in GB, in place of the ratio")
 
     add = parser.add_argument_group("speculative decoding").add_argument
     add("--speculative-algorithm", type=str.upper, choices=["NGRAM"], help="draft by prompt lookup")
@@ -68,13 +86,17 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def take_options(values: dict[str, Any]) -> Options:
     """Removes the fields of `Options` from the parsed flags."""
-    for name in ("device", "dtype", "decode_backend"):
+    for name in ("device", "dtype", "decode_backend", "kv_cache_dtype"):
         if values[name] == "auto":
             values[name] = None
     if values["load_format"] == "safetensors":
         values["load_format"] = "auto"
-    if values.pop("kv_cache_dtype") in ("bf16", "bfloat16"):
+    if values["kv_cache_dtype"] in ("bf16", "bfloat16"):
         if values["dtype"] == "float32":
             raise StartupError("--kv-cache-dtype bf16 needs --dtype bfloat16, not float32.")
-        values["dtype"] = "bfloat16"
+        values["dtype"], values["kv_cache_dtype"] = "bfloat16", None
+    for other in ("disable_hierarchical_cache", "disable_radix_cache"):
+        if values["enable_hierarchical_cache"] and values[other]:
+            flag = "--" + other.replace("_", "-")
+            raise StartupError(f"--enable-hierarchical-cache and {flag} exclude each other.")
     return Options(**{field.name: values.pop(field.name) for field in dataclasses.fields(Options)})

@@ -42,6 +42,8 @@ IGNORED = (
     "--enable-mixed-chunk", "--max-prefill-tokens", "--num-continuous-decode-steps", "--page-size",
     "--radix-eviction-policy", "--schedule-conservativeness", "--schedule-policy",
     "--scheduler-recv-interval", "--sleep-on-idle", "--stream-interval",
+    "--hicache-host-memory-*", "--hicache-io-backend", "--hicache-mem-layout",
+    "--hicache-write-policy", "--hicache-storage-prefetch-*",
     # Drafts, which are one chain here
     "--speculative-ngram-*", "--speculative-num-steps", "--speculative-eagle-topk",
     # Processes, loading and logging

@@ -131,6 +131,10 @@ def _row(state: OpenRequest, output: Output) -> dict[str, Any]:
         prompt_logprobs = [None, *output.prompt_logprobs]
         prompt_ids = request.prompt[start - 1 :][: len(prompt_logprobs)]
 
+    tiers = {
+        "device": output.cached_tokens - output.restored_tokens,
+        "host": output.restored_tokens,
+    }
     return {
         "rids": request.id,
         "finished_reasons": _finish_reason(output.finish, state.completion_tokens),
@@ -145,6 +149,10 @@ def _row(state: OpenRequest, output: Output) -> dict[str, Any]:
         "reasoning_tokens": state.thinking.tokens,
         "completion_tokens": state.completion_tokens,
         "cached_tokens": output.cached_tokens,
+        "cached_tokens_details": tiers if output.restored_tokens else None,
+        "spec_verify_ct": sum(output.accepted_drafts),
+        "spec_num_correct_drafts": sum(n * steps for n, steps in enumerate(output.accepted_drafts)),
+        "spec_correct_drafts_histogram": list(output.accepted_drafts),
         "retraction_counts": output.retractions,
         **_logprob_fields("input", prompt_ids, prompt_logprobs, scored),
         **_logprob_fields(

@@ -17,6 +17,10 @@ GAUGES = {
     "sglang:max_total_num_tokens": "The capacity of the KV pool.",
     "sglang:context_len": "The most tokens in a request.",
     "sglang:page_size": "Tokens in a page of KV.",
+    "sglang:hicache_host_used_tokens": "Tokens of KV that the cache in host memory holds.",
+    "sglang:hicache_host_total_tokens": "The capacity of the cache in host memory.",
+    "sglang:spec_accept_length": "Tokens that a step gives a request; NaN without drafts.",
+    "mk:host_cache_hit_rate": "The share of all prompt tokens that came from host memory.",
     "mk:decode_step_seconds": "The time of a decode step; NaN while nothing decodes.",
     "mk:memory_limit_share": "Decode speed over what memory bandwidth allows; NaN if unknown.",
 }
@@ -34,6 +38,7 @@ class Gauges:
         }
 
     def publish(self, snapshot: LoadSnapshot, stats: SchedulerStats, info: ServerInfo) -> None:
+        host = stats.pages.get("host_full", {"all": 0, "free": 0})
         values = {
             "sglang:num_running_reqs": stats.running,
             "sglang:num_queue_reqs": stats.waiting,
@@ -44,6 +49,10 @@ class Gauges:
             "sglang:max_total_num_tokens": info.kv_tokens,
             "sglang:context_len": info.max_context,
             "sglang:page_size": info.page_size,
+            "sglang:hicache_host_used_tokens": (host["all"] - host["free"]) * info.page_size,
+            "sglang:hicache_host_total_tokens": host["all"] * info.page_size,
+            "sglang:spec_accept_length": stats.accept_length or math.nan,
+            "mk:host_cache_hit_rate": stats.host_hit_rate,
             "mk:decode_step_seconds": stats.step_seconds or math.nan,
             "mk:memory_limit_share": stats.limit_share or math.nan,
         }

@@ -29,6 +29,15 @@ def path_to_root(tree: Any, node_id: int) -> Iterator[Any]:
         node = node.parent
 
 
+def node_at(tree: Any, key: Any) -> int:
+    """Where a key ends that the tree holds, and that has just been matched."""
+    node, offset = tree.tree_core.root_node, 0
+    while offset < len(key):
+        node = node.children[key.child_key_at(offset, 1)]
+        offset += len(node.key)
+    return int(node.id)
+
+
 def split_before(tree: Any, node_id: int, distance: int) -> None:
     """Make a node begin that many keys before the end of the given one."""
     for node in path_to_root(tree, node_id):
