@@ -23,7 +23,7 @@ class MemoryLog:
     def __init__(self, pid: int, gpu: int | None) -> None:
         """`gpu` is in the numbering of nvidia-smi."""
         self.samples: dict[str, list[int]] = defaultdict(list)
-        self._processes = _server_processes(pid)
+        self._processes = server_processes(pid)
         self._gpu = None if gpu is None else _Gpu(gpu)
 
     def sample(self) -> None:
@@ -46,7 +46,7 @@ def thirds(samples: list[int]) -> list[int]:
     return [round(statistics.median(part) / MIB) for part in parts]
 
 
-def _server_processes(pid: int) -> dict[str, psutil.Process]:
+def server_processes(pid: int) -> dict[str, psutil.Process]:
     found: dict[str, psutil.Process] = {}
     with contextlib.suppress(psutil.NoSuchProcess):
         found["HTTP server"] = server = psutil.Process(pid)
@@ -56,7 +56,7 @@ def _server_processes(pid: int) -> dict[str, psutil.Process]:
                 if name := TITLES.get(" ".join(child.cmdline()).strip()):
                     found.setdefault(name, child)
     if "scheduler" not in found:
-        raise BenchmarkError("The server's processes are not here: run the soak on its host.")
+        raise BenchmarkError("The server's processes are not here: run this on its host.")
     return found
 
 

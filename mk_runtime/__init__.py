@@ -13,8 +13,10 @@ __all__ = ["Engine", "Runtime"]
 def __getattr__(name: str) -> Any:
     """Both import SGLang, which takes many seconds."""
     if name in __all__:
+        from mk_frontend.sglang_compat.cache_folders import check_cache_folders
         from mk_frontend.sglang_compat.table import check_sglang
 
-        check_sglang()  # With another SGLang, the import itself may fail.
+        check_sglang()  # Either fault would end the import with a traceback.
+        check_cache_folders()
         return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -32,10 +32,10 @@ class Runtime(runtime_endpoint.Runtime):
         self.pid: int | None = server.pid
 
     def get_tokenizer(self) -> Any:
-        from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+        from mk_frontend.sglang_compat.tokenizer_loader import load_tokenizer
 
         folder = self.endpoint.model_info["tokenizer_path"]
-        return get_tokenizer(folder, trust_remote_code=self.server_args.trust_remote_code)
+        return load_tokenizer(folder, self.server_args.trust_remote_code)
 
     def shutdown(self) -> None:
         if self._server is not None:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mk_frontend.supervisor.die_with_parent import die_with
+from mk_frontend.supervisor.die_with_parent import die_with, in_a_lasting_thread
 from mk_runtime.errors import StartupError
 
 STOP_SECONDS = 20
@@ -25,7 +25,8 @@ class ServerProcess:
         self.url = base_url(host, port)
         # With -P, a checkout in the working directory does not hide the installed package.
         command = [sys.executable, "-P", "-m", "mk_runtime.launch_server", *flags]
-        self._process = subprocess.Popen(
+        self._process: subprocess.Popen[str] = in_a_lasting_thread(
+            subprocess.Popen,
             command,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -64,10 +65,8 @@ class ServerProcess:
                 self._error = line.removeprefix("Error: ").strip()
 
 
-def tie_to_this_process() -> Callable[[], None] | None:
-    """A `preexec_fn`. None outside the main thread, since the child would die with the thread."""
-    if threading.current_thread() is not threading.main_thread():
-        return None
+def tie_to_this_process() -> Callable[[], None]:
+    """A `preexec_fn`."""
     return functools.partial(die_with, os.getpid())
 
 

@@ -11,6 +11,7 @@ from mk_frontend.chat.parser_choice import parsers_for, template_text
 from mk_frontend.flags import Flags
 from mk_frontend.messages import Link
 from mk_frontend.options import Options
+from mk_frontend.sglang_compat.cache_folders import check_cache_folders
 from mk_frontend.sglang_compat.table import check_sglang
 from mk_runtime.cuda import driver
 from mk_runtime.errors import StartupError
@@ -27,6 +28,7 @@ def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], Non
     """The scheduler's options, SGLang's settings and the scheduler. Downloads the model."""
     options, settings = flags.options, dict(flags.server)
     check_sglang()
+    check_cache_folders()
     _check_machine(options)
 
     needs_weights = options.load_format != "dummy"

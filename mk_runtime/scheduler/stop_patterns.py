@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import regex
 
+from mk_frontend.garbage import no_collection
 from mk_frontend.patterns import compile_pattern
 from mk_runtime.scheduler.stop_strings import Speller
 
@@ -51,12 +52,14 @@ class StopPatterns:
         self._skipped_at = len(self._text)
 
     def _search(self, pattern: str, text: str, partial: bool = False) -> regex.Match | None:
-        if self._allowance <= 0:
-            raise TimeoutError
-        began = time.thread_time()
-        # Its own time-out counts every thread of the process, so it is only the last resort.
-        found = self._compiled[pattern].search(
-            text, self._starts[pattern], partial=partial, timeout=MOST_SECONDS_SAVED
-        )
-        self._allowance -= time.thread_time() - began
-        return found
+        search, start = self._compiled[pattern].search, self._starts[pattern]
+        while self._allowance > 0:
+            with no_collection():  # One would be charged to this request.
+                began = time.thread_time()
+                try:
+                    return search(text, start, partial=partial, timeout=MOST_SECONDS_SAVED)
+                except TimeoutError:
+                    continue  # That timeout counts every thread, so it may have come too soon.
+                finally:
+                    self._allowance -= time.thread_time() - began
+        raise TimeoutError

@@ -73,9 +73,10 @@ def _warm_up(processes: Processes, shutdown: Shutdown, server_args: ServerArgs) 
     """Unlike SGLang's warm-up, this compiles the chat template, and gives way to a shutdown."""
     deadline = time.monotonic() + LISTENING_WITHIN_SECONDS
     prompt = {"input_ids": [0]} if server_args.skip_tokenizer_init else {"text": "Hello"}
+    sampling = {"max_new_tokens": 2, "min_new_tokens": 0}
     while not shutdown.has_begun:
         try:
-            _post(server_args, "/generate", prompt | {"sampling_params": {"max_new_tokens": 2}})
+            _post(server_args, "/generate", prompt | {"sampling_params": sampling})
             if getattr(processes.manager.tokenizer, "chat_template", None):
                 chat = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
                 with contextlib.suppress(urllib.error.HTTPError):  # The context may be too short.

@@ -9,15 +9,18 @@ from random import Random
 
 import jsonschema
 import numpy as np
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
+from mk_frontend.grammar import compiler as compiler_module
 from mk_frontend.grammar.compiler import GrammarCompiler, Source
 from mk_frontend.grammar.matcher import GrammarConstraint
 from mk_frontend.grammar.sandbox import JobFailed, Sandbox
 from mk_frontend.grammar.thinking import Thinking
 from mk_frontend.messages import Generate, Rejected, Stopped
 from mk_runtime.models.loader.hub import model_folder
+from support.servers import wait_until
 
 VOCABULARY, EOS = 49_152, 2
 SCHEMA = {
@@ -140,5 +143,35 @@ def test_a_job_that_crashes_hangs_or_grows_costs_only_itself():
     sandbox = Sandbox(lambda name: jobs[name](), seconds=3, memory_bytes=2**28)
     for name, cause in [("crash", "crashed"), ("hang", "3 s"), ("grow", "MemoryError")]:
         with pytest.raises(JobFailed, match=cause):
-            sandbox.run(name)
-    assert sandbox.run("work") == 7
+            sandbox.start(name).result()
+    assert sandbox.start("work").result() == 7
+
+
+@pytest.fixture
+def endless(tokenizer, monkeypatch):
+    """A compiler whose grammars of the kind `ebnf` never compile, and its running jobs."""
+    sound = GrammarCompiler._compile_to_text
+
+    def compile_or_hang(self, source):
+        return time.sleep(600) if source.parameter == "ebnf" else sound(self, source)
+
+    monkeypatch.setattr(GrammarCompiler, "_compile_to_text", compile_or_hang)
+    monkeypatch.setattr(compiler_module, "COMPILE_SECONDS", 600)
+    monkeypatch.setattr(compiler_module, "QUICK_SECONDS", 0.2)
+    before = psutil.Process().children()
+    compiler = GrammarCompiler(tokenizer, VOCABULARY, [EOS])
+    (sandbox,) = set(psutil.Process().children()) - set(before)
+    return compiler, sandbox.children
+
+
+def test_slow_compiles_keep_no_quick_one_waiting_and_end_when_abandoned(endless):
+    compiler, jobs = endless
+    slow = [compiler.compile(Source("ebnf", str(index))) for index in range(10)]
+    try:
+        assert compiler.compile(Source("regex", "a")).result(60)
+        assert not any(future.done() for future in slow)
+        wait_until(lambda: len(jobs()) == compiler_module.COMPILES_AT_ONCE)
+    finally:
+        for future in slow:
+            future.cancel()
+    wait_until(lambda: not jobs())

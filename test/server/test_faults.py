@@ -10,13 +10,15 @@ import psutil
 import pytest
 import requests
 
+from mk_frontend import limits
 from support.faulty_server import (
     KERNEL_FAULT,
     faulty_server,
-    forked,
     outlive_an_engine,
+    share_an_engine,
     write_model,
 )
+from support.forks import forked
 from support.servers import TIMEOUT, alive, wait_until
 
 LONG = 60_000
@@ -188,6 +190,38 @@ def test_a_draining_server_takes_no_request_and_ctrl_c_ends_it_at_once(folder, p
         assert_nothing_is_left(server)
 
 
+def test_a_half_sent_body_does_not_hold_up_sigterm(folder):
+    with faulty_server(folder) as server, server.connect() as client:
+        client.sendall(b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n")
+        client.sendall(b"Expect: 100-continue\r\n\r\n{")
+        assert b" 100 " in client.recv(99)
+        server.process.terminate()
+        assert server.process.wait(limits.STALLED_CLIENT_SECONDS / 2) == 0
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_dead_scheduler_is_noticed_at_the_limit_on_open_files(folder, pool):
+    with faulty_server(folder) as server:
+        answers = open_requests(server, pool, ["/generate"])
+        http = psutil.Process(server.process.pid)
+        http.rlimit(psutil.RLIMIT_NOFILE, (3, http.rlimit(psutil.RLIMIT_NOFILE)[1]))
+        server.process.join(1)  # Ten ticks of the watchdog
+        assert server.process.is_alive()
+        server.child("scheduler").kill()
+        assert_failed(answers, 500, "The scheduler was ended by signal 9")
+        assert server.process.wait(60) == 1
+        wait_until(lambda: not alive(server.family))
+
+
+def test_ready_recovers_from_a_health_probe_during_a_pause(folder, monkeypatch):
+    monkeypatch.setenv("HEALTH_SECONDS", "1")
+    with faulty_server(folder) as server:
+        assert server.post("/pause_generation", {"mode": "in_place"}).ok
+        assert [server.get(route).status_code for route in ("/health", "/ready")] == [503, 503]
+        assert server.post("/continue_generation", {}).ok
+        assert server.get("/ready").ok
+
+
 def test_sigkill_leaves_no_process_and_the_next_start_removes_its_files(folder, pool, tmp_path):
     with faulty_server(folder, "--enable-metrics") as killed:
         slow = {"type": "array", "items": {"type": "string", "maxLength": 9000}, "minItems": 900}
@@ -231,7 +265,7 @@ def test_start_up_gives_the_url_once_and_last(folder):
         assert last == (
             f"Ready at {server.url}: eager decode on cpu, KV for 1,024 tokens, context of 1,024."
         )
-        for noise in (server.url, "Warning", "RLIMIT", "Radix", "yes/no"):
+        for noise in (server.url, "Warning", "RLIMIT", "mismatch", "Radix", "yes/no"):
             assert not [line for line in steps if noise in line]
 
 
@@ -242,3 +276,14 @@ def test_an_engine_whose_scheduler_dies_raises_and_the_program_goes_on(folder):
     raised = [line for line in (folder / "log").read_text().splitlines() if "Raised" in line]
     assert len(raised) == 3
     assert all("The scheduler was ended by signal 9" in line for line in raised)
+
+
+def test_an_engine_outlives_its_thread_and_serves_any_thread_and_loop(folder):
+    with forked(folder / "log", share_an_engine, folder) as program:
+        assert program.wait(TIMEOUT) == 0
+    log = (folder / "log").read_text()
+    answers, error = json.loads(log.splitlines()[-1])
+    assert answers == [answers[0]] * 15
+    assert len(answers[0]) == 8
+    assert "The engine was shut down" in error
+    assert "Traceback" not in log

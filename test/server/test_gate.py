@@ -1,19 +1,26 @@
 """Odd and oversized requests on every route, beside a stream that must not notice."""
 
+import asyncio
 import contextlib
 import json
+import os
 import random
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import requests
+from tokenizers import Tokenizer
 
 from mk_frontend import limits
+from mk_frontend.http.routes import is_served
 from support.faulty_server import faulty_server
 from support.odd_requests import VALID, declared_fields, odd_request
-from support.servers import TIMEOUT, run, wait_until
+from support.servers import TIMEOUT, alive, run, wait_until
 
 TINY = {
     "num_hidden_layers": 2,
@@ -29,6 +36,7 @@ TINY = {
 RUNNING, QUEUED = 8, 4
 ENDLESS = {"max_new_tokens": 60_000, "ignore_eos": True, "temperature": 0}
 TOOL = {"name": "run", "input_schema": {"type": "object"}}
+TOP = {"return_logprob": True, "top_logprobs_num": 32}
 JSON = {"Content-Type": "application/json"}
 
 
@@ -116,6 +124,7 @@ def nested(depth):
         (lambda: {"custom_params": {"a": [0] * limits.MAX_JSON_VALUES}}, "JSON values"),
         (lambda: {"regex": "a" * (limits.MAX_GRAMMAR_CHARACTERS + 1)}, "regex"),
         (lambda: {"n": RUNNING + QUEUED + 1}, "--max-queued-requests"),
+        (lambda: {"n": 2, "logit_bias": dict.fromkeys(range(100_001), 1)}, "logit_bias"),
         (lambda: {"logit_bias": {"5": "inf"}}, "logit_bias"),
     ],
 )
@@ -126,8 +135,79 @@ def test_a_limit_is_refused_by_name(server, change, named, stream):
     assert named in answer.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("route", "body", "named"),
+    [
+        ("/generate", {"text": "\N{GRINNING FACE}" * 1_200_000}, "4800000 bytes"),
+        ("/tokenize", {"prompt": ["\N{GRINNING FACE}" * 600_000] * 2}, "4800000 bytes"),
+        ("/tokenize", {"prompt": ["a", 1]}, "prompt must hold texts"),
+        ("/detokenize", {"tokens": [[1], [262_144]]}, "262144"),
+        ("/generate", {"text": "a", "rid": [0] * 1025}, "rid may have at most 1024"),
+        ("/generate", {"input_ids": [5] * 16_000, "logprob_start_len": 0} | TOP, "prompt logprobs"),
+        ("/generate", {"text": "a", "sampling_params": ENDLESS} | TOP, "1048576 logprobs"),
+    ],
+    ids=range(7),
+)
+def test_work_that_would_stall_the_event_loop_is_refused(server, route, body, named):
+    answer = server.post(route, body)
+    assert answer.status_code == 400
+    assert named in answer.json()["error"]["message"]
+
+
+def test_tokenize_and_detokenize_agree_with_the_tokenizer(server):
+    tokenizer = Tokenizer.from_file(str(server.folder / "tokenizer.json"))
+    texts = ["", "Hello, wörld<|END_OF_TURN_TOKEN|>", "a b " * 200_000]
+    ids = [tokenizer.encode(text).ids for text in texts]
+    counted = server.post("/v1/tokenize", {"prompt": texts}).json()
+    assert (counted["tokens"], counted["count"]) == (ids, list(map(len, ids)))
+    bare = server.post("/tokenize", {"prompt": texts[1], "add_special_tokens": False}).json()
+    assert (bare["tokens"], bare["count"]) == (ids[1][1:], len(ids[1]) - 1)
+    assert server.post("/detokenize", {"tokens": ids}).json()["text"] == tokenizer.decode_batch(ids)
+    kept = {"tokens": bare["tokens"], "skip_special_tokens": False}
+    assert server.post("/v1/detokenize", kept).json() == {"text": texts[1]}
+
+
+def test_docs_describe_the_routes_that_are_served(server):
+    assert "openapi.json" in server.get("/docs").text
+    paths = server.get("/openapi.json").json()["paths"]
+    assert {"/generate", "/v1/chat/completions", "/v1/messages", "/v1/loads"} <= set(paths)
+    assert [path for path in paths if not is_served(path)] == []
+
+
+def test_a_stop_id_outside_the_vocabulary_is_harmless(server):
+    sampling = {"max_new_tokens": 3, "min_new_tokens": 3, "stop_token_ids": [-1, 262_144, 2**40]}
+    assert len(server.generate(text="a", sampling_params=sampling)["output_ids"]) == 3
+
+
+def test_an_unstreamed_request_is_in_the_metrics_before_it_ends(server):
+    def metric(name):
+        lines = server.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"sglang:{name}{{"))
+
+    wait_until(lambda: metric("gen_throughput") == 0)
+    first_tokens = metric("time_to_first_token_seconds_count")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(server.generate, text="a", rid="open", sampling_params=ENDLESS)
+        try:
+            wait_until(lambda: metric("time_to_first_token_seconds_count") > first_tokens)
+            wait_until(lambda: metric("gen_throughput") > 0)
+            assert not answer.done()
+        finally:
+            server.post("/abort_request", {"rid": "open"})
+
+
+def test_no_mapped_file_has_a_hole_that_a_full_dev_shm_would_make_fatal(server):
+    """Writing into a hole of a mapped file is SIGBUS if there is no room for the page."""
+    assert server.post("/generate", {"text": "a", "sampling_params": {"max_new_tokens": 2}}).ok
+    processes = [psutil.Process(server.process.pid), *server.family]
+    mapped = {each.path for process in alive(processes) for each in process.memory_maps()}
+    files = {path: os.stat(path) for path in mapped if re.match("/dev/shm/.*mk_runtime", path)}
+    assert {Path(path).suffix for path in files} == {"", ".db", ".shm"}
+    assert [path for path, file in files.items() if 512 * file.st_blocks < file.st_size] == []
+
+
 def test_a_text_far_beyond_any_context_is_refused_as_overflow(server):
-    body = {"model": "north", "prompt": "a " * (limits.MAX_PROMPT_CHARACTERS // 2 + 1)}
+    body = {"model": "north", "prompt": "a " * (limits.MAX_TEXT_BYTES // 2 + 1)}
     assert server.post("/v1/completions", body).json()["error"]["code"] == "context_length_exceeded"
 
 
@@ -165,20 +245,25 @@ def test_a_stream_gives_the_same_tokens_beside_refused_requests(server):
     assert last["output_ids"] == alone
 
 
-def test_a_client_that_stops_reading_is_dropped_and_one_that_reads_is_not():
+def test_a_client_that_stops_reading_or_sending_is_dropped_and_one_that_waits_is_not():
     import uvicorn
 
     from mk_frontend.http.slow_clients import StallTimeoutProtocol
 
     async def flood(scope, receive, send):
+        while (await receive()).get("more_body"):
+            pass
+        await asyncio.sleep(3 if scope["path"] == "/waits" else 0)
         await send({"type": "http.response.start", "status": 200})
         for more in [True] * 31 + [False]:
             await send({"type": "http.response.body", "body": bytes(2**20), "more_body": more})
         ended.append(scope["path"])
 
-    def received(path, wait):
+    def received(path, wait=lambda: None, end="\r\n"):
         with socket.create_connection(listener.getsockname()) as client:
-            client.sendall(f"GET {path} HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n".encode())
+            client.settimeout(60)
+            head = f"GET {path} HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"
+            client.sendall((head + end).encode())
             wait()
             count = 0
             with contextlib.suppress(ConnectionResetError):
@@ -195,7 +280,11 @@ def test_a_client_that_stops_reading_is_dropped_and_one_that_reads_is_not():
     ):
         pool.submit(web.run, [listener])
         try:
-            assert received("/reads", lambda: None) > 2**25
+            waits = pool.submit(received, "/waits")
+            halves = ["", "Content-Length: 9\r\n\r\n{"]
+            unsent = [pool.submit(received, "/half", end=end) for end in halves]
             assert received("/stalls", lambda: wait_until(lambda: "/stalls" in ended)) < 2**25
+            assert waits.result() > 2**25
+            assert [each.result() for each in unsent] == [0, 0]
         finally:
             web.should_exit = True

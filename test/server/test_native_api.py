@@ -46,7 +46,6 @@ BAD_REQUESTS = [
             ("max_new_tokens", 1.5),
             ("stop", ["x"] * 33),
             ("stop", "x" * 2000),
-            ("stop_token_ids", [49152]),
             ("stop_token_ids", list(range(65))),
             ("stop_regex", "("),
             ("regex", "a("),

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 import mk_runtime
 from mk_runtime.errors import StartupError
 from support.checkpoints import reference_greedy
-from support.servers import REPOSITORY, TIMEOUT, alive, command, wait_until
+from support.servers import alive, run_forked, wait_until
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):"]
 
@@ -23,10 +23,7 @@ def expected(smol_folder):
 
 
 def test_engine(smol_folder, expected):
-    program = command("support.engine_program", smol_folder, *PROMPTS)
-    finished = subprocess.run(
-        program, cwd=REPOSITORY / "test", capture_output=True, text=True, timeout=TIMEOUT
-    )
+    finished = run_forked("support.engine_program", smol_folder, *PROMPTS)
     assert finished.returncode == 0, finished.stderr
     assert "Traceback" not in finished.stderr
     got = json.loads(finished.stdout.splitlines()[-1])

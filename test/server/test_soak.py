@@ -107,7 +107,7 @@ def test_the_gpus_memory_is_followed(soak, monkeypatch):
         nvmlDeviceGetMemoryInfo=lambda device: SimpleNamespace(used=next(used)),
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    monkeypatch.setattr("benchmark.soak_memory._server_processes", lambda pid: {})
+    monkeypatch.setattr("benchmark.soak_memory.server_processes", lambda pid: {})
     log = soak.MemoryLog(0, gpu=0)
     for _ in range(9):
         log.sample()

@@ -4,28 +4,28 @@ Its processes are forks of one that has made the slow imports. A fault is ordere
 file `fault` of the model's folder, and happens at the next token.
 """
 
+import asyncio
 import contextlib
 import json
-import multiprocessing
-import multiprocessing.forkserver
 import os
 import shutil
 import signal
+import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import psutil
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from support.checkpoints import small_checkpoint
-from support.servers import REPOSITORY, TIMEOUT, Server, free_port, wait_until
+from support.forks import forked
+from support.servers import TIMEOUT, Server, free_port, wait_until
 
 KERNEL_FAULT = "SM 7 timed out in task 41, waiting for counter 3."
-SLOW_IMPORTS = ["mk_frontend.server", "mk_frontend.engine", "mk_runtime.scheduler.process"]
 USUAL_FLAGS = ["--served-model-name", "any", "--max-total-tokens", 65_536]
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
@@ -57,24 +57,6 @@ def write_model(folder):
     return folder
 
 
-@contextlib.contextmanager
-def forked(log, target, *arguments):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, *SLOW_IMPORTS])
-    paths = os.pathsep.join(filter(None, [str(REPOSITORY / "test"), os.environ.get("PYTHONPATH")]))
-    with mock.patch.dict(os.environ, PYTHONPATH=paths, PYTHONSAFEPATH="1", OMP_NUM_THREADS="1"):
-        multiprocessing.forkserver.ensure_running()
-    log.touch()
-    process = context.Process(target=_run, args=[log, target, *arguments])
-    process.start()
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.join()
-        print(log.read_text()[-6000:])
-
-
 class FaultyServer(Server):
     def __init__(self, folder, port, process, log):
         super().__init__(f"http://127.0.0.1:{port}", process, log, {})
@@ -92,6 +74,9 @@ class FaultyServer(Server):
     def child(self, title):
         (found,) = [each for each in self.family if title in each.cmdline()[0]]
         return found
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), 60)
 
     def order(self, fault):
         (self.folder / "next").write_text(fault)
@@ -131,18 +116,40 @@ def outlive_an_engine(folder):
                 print("Raised", error, flush=True)
 
 
-def _run(log, target, *arguments):
-    os.setsid()
-    with log.open("a") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    multiprocessing.set_start_method("fork", force=True)
-    with mock.patch("multiprocessing.set_start_method"):
-        target(*arguments)
+def share_an_engine(folder):
+    """Prints the ids that each way of calling gave."""
+    import mk_runtime
+
+    def ask(call, prompt="Hello", tokens=8, **options):
+        sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        return call(prompt, sampling, **options)
+
+    async def in_a_loop():
+        stream = await ask(engine.async_generate, stream=True)
+        chunks = [chunk async for chunk in stream]
+        return [await ask(engine.async_generate), ask(engine.generate), chunks[-1]]
+
+    def open_requests():
+        return engine.get_server_info()["open_requests"]
+
+    with ThreadPoolExecutor() as maker:
+        flags = {"model_path": folder, "device": "cpu", "max_total_tokens": 65_536}
+        engine = maker.submit(mk_runtime.Engine, **flags).result()
+    with ThreadPoolExecutor(4) as pool:
+        answers = [ask(engine.generate), *asyncio.run(in_a_loop()), *asyncio.run(in_a_loop())]
+        answers += pool.map(ask, [engine.generate] * 8)
+        chunks = list(ask(engine.generate, stream=True))
+        assert all(len(c["output_ids"]) == c["meta_info"]["completion_tokens"] for c in chunks)
+        next(ask(engine.generate, tokens=60_000, stream=True))
+        wait_until(lambda: open_requests() == 0)
+        waiting = pool.submit(ask, engine.generate, tokens=60_000)
+        wait_until(lambda: open_requests() == 1)
+        engine.shutdown()
+        print(json.dumps([[each["output_ids"] for each in answers], str(waiting.exception())]))
 
 
 def _serve(folder, flags):
+    from sglang.srt.entrypoints import http_server
     from sglang.srt.managers.detokenizer_manager import DetokenizerManager
 
     from mk_frontend.ipc.link import ZmqLink
@@ -157,7 +164,7 @@ def _serve(folder, flags):
         sound = getattr(owner, method)
 
         def faulty(*args):
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):
                 fault = faults.get((folder / "fault").read_text())
                 if isinstance(fault, Exception):
                     raise fault
@@ -167,6 +174,8 @@ def _serve(folder, flags):
 
         setattr(owner, method, faulty)
 
+    if os.environ.get("HEALTH_SECONDS"):
+        http_server.HEALTH_CHECK_TIMEOUT = int(os.environ["HEALTH_SECONDS"])
     bug = ZeroDivisionError("a bug")
     decoding = {"kernel": DeviceFault(KERNEL_FAULT), "scheduler bug": bug}
     inject(EagerDecoder, "poll", decoding | {"scheduler hang": _hang, "exit": lambda: os._exit(0)})

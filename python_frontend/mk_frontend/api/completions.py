@@ -12,7 +12,7 @@ from mk_frontend.api.logprobs import Position, Token, Vocabulary, serialised
 from mk_frontend.api.model import Model
 from mk_frontend.api.options import Options, read_options, to_generate
 from mk_frontend.chat.conversation import Json
-from mk_frontend.http.refusals import check_text_length
+from mk_frontend.http.refusals import check_text_size
 
 DEFAULT_MAX_TOKENS = 16
 # Qwen's tokens for filling in the middle, and those with which its models end the middle.
@@ -61,7 +61,7 @@ def _fill_in_the_middle(
         raise ValueError("suffix needs a model with tokens for filling in the middle, as Qwen has.")
     if not is_plain:
         raise ValueError("suffix cannot be combined with echo, or with token ids as the prompt.")
-    check_text_length(len(suffix) * len(prompts))
+    check_text_size(*[suffix] * len(prompts))
     ends = [id for id in map(token_id, FIM_ENDS) if id is not None]
     options.stop_token_ids = [*(options.stop_token_ids or ()), *ends]
     before, after, middle = FIM_TOKENS

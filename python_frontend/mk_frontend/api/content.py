@@ -8,7 +8,7 @@ from typing import Any
 from mk_frontend.api.fields import optional, string
 from mk_frontend.chat.conversation import Json, join_parts
 from mk_frontend.chat.toolbox import Toolbox
-from mk_frontend.limits import MAX_PROMPT_CHARACTERS
+from mk_frontend.limits import MAX_TEXT_BYTES
 
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text", "summary_text", "reasoning_text"})
 _MEDIA = {"image": "An image", "screenshot": "An image", "audio": "Audio", "video": "A video"}
@@ -95,7 +95,7 @@ def _document(part: Json, tools: Toolbox) -> str:
 def _file(name: str, data: str) -> str:
     """`data` is base64, bare or as a data URL. Clients label a text file with any media type."""
     text = ""
-    if len(data) <= 2 * MAX_PROMPT_CHARACTERS:
+    if len(data) <= 2 * MAX_TEXT_BYTES:
         with contextlib.suppress(ValueError):
             text = base64.b64decode(data.rpartition(",")[2]).decode("utf-8-sig")
     if not text or "\0" in text or text.startswith("%PDF"):

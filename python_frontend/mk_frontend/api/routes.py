@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from fastapi.routing import APIRoute
-from sglang.srt.entrypoints.openai.protocol import TokenizeRequest
 from sglang.srt.managers.io_struct import GenerateReqInput
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -29,6 +28,7 @@ from mk_frontend.api.tokenize import tokenize_chat
 from mk_frontend.chat.conversation import Json
 from mk_frontend.http.bodies import LimitedRequest
 from mk_frontend.http.refusals import refusal_response
+from mk_frontend.http.tokenize import tokenize
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 AnyReply = TypeVar("AnyReply", bound=Reply)
@@ -92,8 +92,7 @@ class Api:
 
     async def tokenize(self, http: Request) -> Response:
         if (body := await _body(http)).get("messages") is None:
-            handler = http.app.state.openai_serving_tokenize
-            return await handler.handle_request(TokenizeRequest(**body), http)
+            return await tokenize(body)
         context = self._manager.context_len
         return json_response(await asyncio.to_thread(tokenize_chat, body, self.model, context))
 

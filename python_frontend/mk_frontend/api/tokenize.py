@@ -4,6 +4,7 @@ from mk_frontend.api.chat_completions.request import read_request
 from mk_frontend.api.fields import optional
 from mk_frontend.api.model import Model
 from mk_frontend.chat.conversation import Json
+from mk_frontend.tokenizer import max_length
 
 
 def tokenize_chat(body: Json, model: Model, context: int) -> Json:
@@ -17,9 +18,8 @@ def tokenize_chat(body: Json, model: Model, context: int) -> Json:
     else:
         framed = bool(optional(body, "add_special_tokens", bool))
         ids = model.prompts.build(chat, opens_answer, framed).ids
-    most = model.tokenizer.model_max_length  # transformers writes 10**30 for none.
     return {
         "tokens": list(ids),
         "count": len(ids),
-        "max_model_len": most if most < 2**63 else context,
+        "max_model_len": max_length(model.tokenizer, context),
     }

@@ -15,7 +15,7 @@ from mk_frontend.chat.escaping import BLANK, CUT, Escaper
 from mk_frontend.chat.fitting import close_seams, fit
 from mk_frontend.chat.jinja import Render
 from mk_frontend.chat.written import Spelling, Written, WrittenAnswers, WrittenArguments
-from mk_frontend.http.refusals import check_text_length
+from mk_frontend.http.refusals import check_text_size
 
 # North's switch, Qwen's, and the one that clients use for other models. The first given decides.
 THINKING_SWITCHES = ("reasoning", "enable_thinking", "thinking")
@@ -54,7 +54,7 @@ class PromptBuilder:
     def build(
         self, chat: Conversation, opens_answer: bool = True, add_special_tokens: bool = False
     ) -> Prompt:
-        check_text_length(sum(len(each.text) + len(each.reasoning) for each in chat.messages))
+        check_text_size(*(text for each in chat.messages for text in (each.text, each.reasoning)))
         written = self.written.recall(chat.messages)
         messages = [self._message(each, written.get(n)) for n, each in enumerate(chat.messages)]
         functions = [self._in_messages.json(tool.function) for tool in chat.tools.listed]
@@ -64,7 +64,7 @@ class PromptBuilder:
         def render(messages: list[Json], opens: bool) -> str:
             fitted = {"messages": fit(messages, tools, self._can), "add_generation_prompt": opens}
             text = close_seams(self._render(variables | fitted))
-            check_text_length(len(text))
+            check_text_size(text)
             return text
 
         if chat.prefill and chat.messages[-1].role == "assistant" and not chat.messages[-1].calls:

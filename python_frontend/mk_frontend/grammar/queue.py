@@ -61,7 +61,7 @@ class GrammarQueue:
         del others[request_id]
         if not others:
             del self._waiting_for[waiting.grammar]
-            waiting.grammar.cancel()  # Otherwise clients that leave could fill the queue.
+            waiting.grammar.cancel()  # Nobody else needs it, and others wait for its thread.
         return True
 
     def take_compiled(self) -> list[Generate | Output]:

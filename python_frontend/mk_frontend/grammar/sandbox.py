@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -15,6 +16,7 @@ import psutil
 import setproctitle
 
 NICENESS = 10
+POLL_SECONDS = 0.05
 TITLE = "mk_runtime::sandbox"
 
 
@@ -35,20 +37,47 @@ class Sandbox:
                 os._exit(0)
         theirs.close()
 
-    def run(self, *arguments: Any) -> Any:
-        """Waits without the GIL. Any thread may call it. Raises JobFailed."""
+    def start(self, *arguments: Any) -> "Job":
+        """Any thread may call it."""
         ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._jobs, [b"."], [theirs.fileno()])
+        return Job(Connection(ours.detach()), arguments, self._limits)
+
+
+class Job:
+    """Its methods wait without the GIL."""
+
+    def __init__(self, connection: Connection, arguments: Any, limits: str) -> None:
+        self._connection = connection
+        self._limits = limits
+        connection.send(arguments)
+        self._pid = connection.recv()
+
+    def wait(self, seconds: float, is_abandoned: Callable[[], bool]) -> bool:
+        """Whether it has ended, or has been abandoned."""
+        deadline = time.monotonic() + seconds
+        while not (self._connection.poll(POLL_SECONDS) or is_abandoned()):
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def result(self) -> Any:
+        """Raises JobFailed."""
         try:
-            with Connection(ours.detach()) as connection:
-                with theirs:
-                    socket.send_fds(self._jobs, [b"."], [theirs.fileno()])
-                connection.send(arguments)
-                result = connection.recv()
+            result = self._connection.recv()
         except (EOFError, OSError):
             raise JobFailed(f"it crashed, or took more than {self._limits}") from None
+        finally:
+            self._connection.close()
         if isinstance(result, JobFailed):
             raise result
         return result
+
+    def kill(self) -> None:
+        with self._connection, suppress(ProcessLookupError):
+            if not self._connection.poll():  # Otherwise its id may be another process's by now.
+                os.kill(self._pid, signal.SIGKILL)
 
 
 def _serve(jobs: socket.socket, work: Callable[..., Any], seconds: int, memory_bytes: int) -> None:
@@ -79,7 +108,9 @@ def _do_job(
         limit = psutil.Process().memory_info().data + memory_bytes
         with suppress(ValueError):  # There is a lower limit already.
             resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-        connection.send(work(*connection.recv()))
+        arguments = connection.recv()
+        connection.send(os.getpid())
+        connection.send(work(*arguments))
     except Exception as error:
         connection.send(JobFailed(str(error) or type(error).__name__))
     finally:

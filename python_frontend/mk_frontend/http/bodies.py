@@ -4,26 +4,26 @@ import contextlib
 from http import HTTPStatus
 from typing import Any
 
-import msgspec
-import orjson
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from mk_frontend.http import parsing, validation
 from mk_frontend.http.refusals import error_response
-from mk_frontend.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES, MAX_SEQUENCES
+from mk_frontend.limits import MAX_BODY_BYTES
 
-TOKEN_ID_FIELDS = {
+PROMPT_FIELDS = {
     "/generate": "input_ids",
     "/v1/completions": "prompt",
     "/v1/chat/completions": "input_ids",
+    "/tokenize": "prompt",
+    "/v1/tokenize": "prompt",
     "/detokenize": "tokens",
     "/v1/detokenize": "tokens",
 }
 ERRORS_SHOWN = 4
-EXCERPT_CHARACTERS = 40
 _SCOPE_KEY = "mk_frontend.body"
 
 
@@ -44,29 +44,15 @@ class LimitedRequest(Request):
 
     async def json(self) -> Any:
         if _SCOPE_KEY not in self.scope:
+            route = self.scope["path"]
             try:
-                body = parse(await self.body(), TOKEN_ID_FIELDS.get(self.scope["path"]))
+                body = await parsing.parse(await self.body(), PROMPT_FIELDS.get(route))
+                if route == "/generate":
+                    validation.check_generate_body(body)
             except ValueError as error:
                 raise BadBody(HTTPStatus.BAD_REQUEST, str(error)) from None
             self.scope[_SCOPE_KEY] = body
         return self.scope[_SCOPE_KEY]
-
-
-def parse(data: bytes, ids_field: str | None) -> dict[str, Any]:
-    """Raises ValueError. Token ids do not count towards the limit on values."""
-    try:
-        body = orjson.loads(data)
-    except orjson.JSONDecodeError as error:
-        excerpt = error.doc[max(0, error.pos - EXCERPT_CHARACTERS) : error.pos + 10]
-        place = f" at character {error.pos}, in {excerpt!r}" if excerpt else ""
-        raise ValueError(f"The body is not valid JSON: {error.msg}{place}.") from None
-    if not isinstance(body, dict):
-        raise ValueError("The body must be a JSON object.")
-    room = MAX_JSON_VALUES
-    for name, value in body.items():
-        if name != ids_field or not _is_token_ids(name, value):
-            room -= _count_values(name, value, room)
-    return body
 
 
 def install_error_handlers(app: FastAPI) -> None:
@@ -80,35 +66,6 @@ def _check_length(length: int) -> None:
     if length > MAX_BODY_BYTES:
         message = f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB."
         raise BadBody(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
-
-
-def _is_token_ids(name: str, value: Any) -> bool:
-    """Raises at the first wrong id. pydantic would describe every wrong id three times."""
-    if not (isinstance(value, list) and value and isinstance(value[0], int | float | list)):
-        return False
-    batched = isinstance(value[0], list)
-    if batched and len(value) > MAX_SEQUENCES:
-        raise ValueError(f"{name} may hold at most {MAX_SEQUENCES} prompts, not {len(value)}.")
-    try:
-        msgspec.convert(value, list[list[int]] if batched else list[int])
-    except msgspec.ValidationError as error:
-        raise ValueError(f"{name} must hold token ids: {error}.") from None
-    return True
-
-
-def _count_values(name: str, value: Any, room: int) -> int:
-    count, level = 0, [value]
-    for _ in range(MAX_JSON_DEPTH):
-        count += len(level)
-        if count > room:
-            raise ValueError(f"With {name!r}, the body has over {MAX_JSON_VALUES} JSON values.")
-        containers = [each for each in level if type(each) in (dict, list)]
-        if not containers:
-            return count
-        level = []
-        for each in containers:
-            level += each.values() if type(each) is dict else each
-    raise ValueError(f"In {name!r}, the body is nested more than {MAX_JSON_DEPTH} deep.")
 
 
 async def _explain_bad_body(request: Request, error: Any) -> Response:

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from mk_frontend.limits import MAX_PROMPT_CHARACTERS
+from mk_frontend.limits import MAX_TEXT_BYTES
 
 ANTHROPIC_ROUTE = "/v1/messages"
 LONGEST_MESSAGE = 1000
@@ -43,13 +43,17 @@ def check_context(prompt: int, max_tokens: int | None, context: int) -> None:
     )
 
 
-def check_text_length(characters: int) -> None:
-    """Counting the tokens of a text far beyond any context would take a minute and gigabytes."""
-    if characters > MAX_PROMPT_CHARACTERS:
+def check_text_size(*texts: str) -> int:
+    """Returns their bytes. Tokenising a text far beyond any context would take gigabytes."""
+    size = sum(map(len, texts))
+    if size <= MAX_TEXT_BYTES:
+        size = sum(len(text) if text.isascii() else len(text.encode()) for text in texts)
+    if size > MAX_TEXT_BYTES:
         raise ContextOverflow(
-            f"prompt is too long: {characters} characters > {MAX_PROMPT_CHARACTERS} maximum. "
+            f"prompt is too long: at least {size} bytes > {MAX_TEXT_BYTES} maximum. "
             "The request exceeds the context window."
         )
+    return size
 
 
 def shortened(message: str) -> str:

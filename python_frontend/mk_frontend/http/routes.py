@@ -1,10 +1,14 @@
 """Which of SGLang's HTTP routes we serve, and those that we serve in our own way."""
 
+import asyncio
+import functools
 from http import HTTPStatus
 from typing import Annotated, Any
 
 from fastapi import Body, Request
-from fastapi.responses import Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import JSONResponse, Response
 from sglang.srt.entrypoints import http_server
 from sglang.srt.entrypoints.api_contract import generate_contract_error
 from sglang.srt.managers.io_struct import AbortReq, GenerateReqInput
@@ -18,21 +22,30 @@ SERVED = frozenset({
     "/v1/messages/count_tokens", "/tokenize", "/v1/tokenize", "/detokenize", "/v1/detokenize",
     "/health", "/health_generate", "/ready", "/ping", "/v1/models", "/v1/loads", "/model_info",
     "/get_model_info", "/server_info", "/get_server_info", "/abort_request", "/flush_cache",
-    "/freeze_gc", "/pause_generation", "/continue_generation", "/metrics",
+    "/freeze_gc", "/pause_generation", "/continue_generation", "/metrics", "/docs",
+    "/openapi.json",
 })  # fmt: skip
 SERVED_BELOW = ("/v1/models/", "/v1/responses/")
+LARGE_BODY_BYTES = 2**15
 METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PUT")
 
 
 async def generate(obj: GenerateReqInput, request: Request) -> Response:
-    # The schema would check each id in Python, which is slow, and `bodies` has checked them.
-    body = {name: value for name, value in (await request.json()).items() if name != "input_ids"}
-    if (error := generate_contract_error(body)) is not None:
-        message = f"{_mistyped_field(body)}: {error}"
+    """Generate from text or token ids, as in SGLang."""
+    body, is_large = await request.json(), len(await request.body()) > LARGE_BODY_BYTES
+    message = await asyncio.to_thread(_contract_error, body) if is_large else _contract_error(body)
+    if message is not None:
         return error_response("/generate", HTTPStatus.BAD_REQUEST, message)
     # Both go into the metrics, where a label that Prometheus does not expect ends the server.
     obj.custom_labels = obj.received_time = None
     return await http_server.serve_generate_request(obj, request)
+
+
+def _contract_error(body: dict[str, Any]) -> str | None:
+    # The schema would check each id in Python, which is slow, and `parsing` has checked them.
+    body = {name: value for name, value in body.items() if name != "input_ids"}
+    error = generate_contract_error(body)
+    return error and f"{_mistyped_field(body)}: {error}"
 
 
 def _mistyped_field(body: dict[str, Any]) -> str:
@@ -58,6 +71,24 @@ async def abort_request(obj: Annotated[AbortReq, Body()]) -> Response:
     return Response()
 
 
+async def docs() -> Response:
+    return get_swagger_ui_html(openapi_url="openapi.json", title="mk_runtime")
+
+
+@functools.cache
+def openapi() -> Response:
+    """Not a coroutine, so that FastAPI runs it in a thread."""
+    # An included router has no path of its own, so its routes are left out afterwards.
+    routes = [r for r in http_server.app.routes if not hasattr(r, "path") or is_served(r.path)]
+    schema = get_openapi(title="mk_runtime", version="1", routes=routes)
+    schema["paths"] = {path: item for path, item in schema["paths"].items() if is_served(path)}
+    return JSONResponse(schema)
+
+
+def is_served(path: str) -> bool:
+    return path in SERVED or path.startswith(SERVED_BELOW)
+
+
 class RefuseOtherRoutes:
     """Answers before the body is read, so nothing that it names is opened or unpickled."""
 
@@ -74,7 +105,7 @@ class RefuseOtherRoutes:
 def _refusal(scope: Scope) -> Response | None:
     """SGLang's metrics would keep a label for each odd method, and each path that no route has."""
     path, method = scope["path"], scope.get("method")
-    if path not in SERVED and not path.startswith(SERVED_BELOW):
+    if not is_served(path):
         return error_response(path, HTTPStatus.NOT_FOUND, f"This server does not support {path}.")
     if method == "OPTIONS" and path not in SERVED:  # The answer is the same for every path.
         scope["path"] = "/v1/models"

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -43,9 +43,12 @@ class Outcome:
                 self.refusal = error
             raise
 
-    async def follow(self, outputs: Any) -> AsyncIterator[Any]:
+    async def follow(
+        self, check: Callable[[], Awaitable[None]], outputs: Any
+    ) -> AsyncIterator[Any]:
         async with contextlib.aclosing(outputs):
             with self.noting_refusal():
+                await check()
                 async for output in outputs:
                     self.accepted.set()
                     yield output

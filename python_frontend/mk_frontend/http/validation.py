@@ -14,10 +14,11 @@ from typing import Annotated, Any
 
 import msgspec
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.sampling.sampling_params import MAX_STOP_REGEX_COUNT, MAX_STOP_REGEX_LEN
 
 from mk_frontend import limits
-from mk_frontend.http.refusals import check_text_length
+from mk_frontend.http.parsing import check_items
 from mk_frontend.messages import MAX_SCORED_TOKENS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 from mk_frontend.patterns import check_patterns
 
@@ -48,22 +49,42 @@ SAMPLING_TYPES: dict[str, Any] = {
     "stop_token_ids": list[int],
 }
 
+SLOW_TO_CHECK = ("logit_bias", "stop_regex")
+
 # Any other parameter may be given only with a value that switches it off: one of these, or else
 # null, 0 or empty.
 NEUTRAL_SAMPLING = {"beam_width": 1, "stream_interval": 1}
 
-# What a client of the OpenAI API wrote to set a parameter that has another name here.
-OPENAI_NAMES = {
-    "image_data": "image_url",
-    "lora_path": "or a model name with a colon",
-}
+UNSERVED_FIELDS = sorted({f.name for f in dataclasses.fields(GenerateReqInput)} - SERVED_FIELDS)
+
+
+def check_generate_body(body: dict[str, Any]) -> None:
+    """Comes before pydantic, which would take seconds to describe each item of a wrong list."""
+    _check_served(body)
+    for name, value in body.items():
+        if name in SERVED_FIELDS and name != "input_ids" and isinstance(value, list):
+            if len(value) > limits.MAX_SEQUENCES:
+                raise ValueError(f"{name} may have at most {limits.MAX_SEQUENCES} entries.")
+            if name == "token_ids_logprob":
+                check_items(name, value, int | list[int] | None, "token ids")
+
+
+def _check_served(fields: Mapping[str, Any]) -> None:
+    for name in UNSERVED_FIELDS:
+        if fields.get(name):
+            raise _unsupported(name)
+
+
+def is_slow_to_check(request: Any) -> bool:
+    sampling = request.sampling_params or {}
+    if not isinstance(sampling, dict):
+        return True
+    return len(sampling) > len(SAMPLING_TYPES) or any(map(sampling.get, SLOW_TO_CHECK))
 
 
 def check_request(request: Any) -> int:
     """Check a `GenerateReqInput` as it arrived, not yet tokenised. Returns its sequences."""
-    for field in dataclasses.fields(request):
-        if field.name not in SERVED_FIELDS and getattr(request, field.name):
-            raise _unsupported(field.name)
+    _check_served(vars(request))
     if (request.text is None) == (request.input_ids is None):
         raise ValueError("Give the prompt as either text or input_ids.")
 
@@ -105,55 +126,17 @@ def check_client_request(request: Any, sequences: int, most_open: int) -> None:
         raise ValueError(f"rid may not begin with {HEALTH_CHECK_RID_PREFIX}.")
 
 
-def size_of(message: Any) -> int:
-    """How many numbers the scheduler keeps for one tokenised sequence, before any output."""
-    size = len(message.input_ids) + len(message.sampling_params.logit_bias or ())
-    if message.return_logprob and message.logprob_start_len >= 0:
-        each = 1 + message.top_logprobs_num + len(message.token_ids_logprob or ())
-        size += each * (len(message.input_ids) - message.logprob_start_len)
-    return size
-
-
-def check_size(size: int) -> None:
-    if size > limits.MAX_REQUEST_SIZE:
-        raise ValueError(
-            f"A request may have {limits.MAX_REQUEST_SIZE} prompt tokens, prompt logprobs and "
-            "entries of logit_bias in all, counted for each of its n answers."
-        )
-
-
 def check_tokens(request: Any, prompt: Sequence[int], vocab_size: int) -> None:
     """Check a single, tokenised prompt against the model."""
     if not prompt:
         raise ValueError("The prompt (text or input_ids) is empty.")
-    _check_ids("input_ids (the prompt)", prompt, vocab_size)
-    _check_ids("stop_token_ids", request.sampling_params.get("stop_token_ids") or (), vocab_size)
+    check_ids("input_ids (the prompt)", prompt, vocab_size)
     most = min(MAX_TOP_LOGPROBS, vocab_size)
     _check_range("top_logprobs_num (top_logprobs, logprobs)", request.top_logprobs_num, 0, most)
-    _check_ids("token_ids_logprob", request.token_ids_logprob or (), vocab_size)
+    check_ids("token_ids_logprob", request.token_ids_logprob or (), vocab_size)
     if len(request.token_ids_logprob or ()) > MAX_SCORED_TOKENS:
         raise ValueError(f"token_ids_logprob may hold at most {MAX_SCORED_TOKENS} tokens.")
     _check_range("logprob_start_len", request.logprob_start_len, -1, len(prompt))
-
-
-def check_tokenize(request: Any, manager: Any) -> None:
-    _check_has_tokenizer(manager)
-    check_text_length(sum(map(len, _each(request.prompt or []))))
-
-
-def check_detokenize(request: Any, manager: Any) -> None:
-    _check_has_tokenizer(manager)
-    batched = request.tokens and isinstance(request.tokens[0], list)
-    sequences = request.tokens if batched else [request.tokens]
-    if sum(map(len, sequences)) > limits.MAX_PROMPT_CHARACTERS:
-        raise ValueError(f"tokens may hold at most {limits.MAX_PROMPT_CHARACTERS} ids.")
-    for ids in sequences:
-        _check_ids("tokens", ids, manager.model_config.vocab_size)
-
-
-def _check_has_tokenizer(manager: Any) -> None:
-    if manager.tokenizer is None:
-        raise ValueError("This route needs the tokenizer, which --skip-tokenizer-init leaves out.")
 
 
 def check_stop_tokens(with_end_of_sequence: set[int]) -> None:
@@ -177,7 +160,7 @@ def _check_sampling(sampling: Mapping[str, Any]) -> None:
         raise ValueError(f"temperature must be at most {limits.MAX_TEMPERATURE}.")
     if 0 < (sampling.get("repetition_penalty") or 0) < limits.LEAST_REPETITION_PENALTY:
         raise ValueError(f"repetition_penalty must be at least {limits.LEAST_REPETITION_PENALTY}.")
-    if any(len(stop) > limits.MAX_STOP_LENGTH for stop in _each(sampling.get("stop") or [])):
+    if max(map(len, _each(sampling.get("stop") or "")), default=0) > limits.MAX_STOP_LENGTH:
         raise ValueError(f"stop must hold strings of at most {limits.MAX_STOP_LENGTH} characters.")
     patterns = _each(sampling.get("stop_regex") or [])
     if len(patterns) > MAX_STOP_REGEX_COUNT or any(len(p) > MAX_STOP_REGEX_LEN for p in patterns):
@@ -212,7 +195,7 @@ def _check_names(name: str, value: object) -> None:
         raise ValueError(f"{name} may have at most {limits.MAX_NAME_LENGTH} characters.")
 
 
-def _check_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
+def check_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
     with suppress(msgspec.ValidationError):  # The loop is slow, so it only looks for the culprit.
         msgspec.convert(ids, list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]])
         return
@@ -227,8 +210,7 @@ def _check_range(name: str, value: object, least: int, most: int) -> None:
 
 
 def _unsupported(name: str) -> ValueError:
-    also = f" ({OPENAI_NAMES[name]})" if name in OPENAI_NAMES else ""
-    return ValueError(f"This server does not support {name}{also}.")
+    return ValueError(f"This server does not support {name}.")
 
 
 def _each(value: Any) -> list[Any]:

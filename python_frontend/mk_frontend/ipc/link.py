@@ -19,6 +19,7 @@ from mk_frontend.grammar.compiler import GrammarCompiler
 from mk_frontend.grammar.queue import GrammarQueue
 from mk_frontend.grammar.thinking import ThinkingMarkers
 from mk_frontend.ipc import convert
+from mk_frontend.ipc.held_outputs import HeldOutputs
 from mk_frontend.ipc.stats import StatsPublisher
 from mk_frontend.messages import (
     Abort,
@@ -60,6 +61,7 @@ class ZmqLink:
         self._markers = ThinkingMarkers.of(reasoning_parser, tokenizer)
         self._compiling = GrammarQueue(compiler, self._markers)
         self._open: dict[str, convert.OpenRequest] = {}
+        self._held = HeldOutputs()
         self.beat: Callable[[], None] = lambda: None
 
         self._context = zmq.Context()
@@ -93,16 +95,16 @@ class ZmqLink:
         return incoming
 
     def send(self, outputs: Sequence[Output]) -> None:
-        if not outputs:
-            return
         batch = []
         for output in outputs:
             state = self._open[output.id] if output.finish is None else self._open.pop(output.id)
             if output.tokens and not state.completion_tokens:
                 self._stats.count_prompt(len(state.request.prompt), output.cached_tokens)
             self._stats.count_output(len(output.tokens))
-            batch.append((state, output))
-        io.sock_send(self._outputs, convert.output_batch(batch))
+            if due := output if state.request.stream else self._held.add(output):
+                batch.append((state, due))
+        if batch:
+            io.sock_send(self._outputs, convert.output_batch(batch))
 
     def flushed(self, refusal: str | None = None) -> None:
         reply = io.FlushCacheReqOutput(success=refusal is None, message=refusal or "")

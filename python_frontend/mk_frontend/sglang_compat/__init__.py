@@ -14,6 +14,7 @@ os.environ.setdefault("SGLANG_PYSPY_DUMP_BEFORE_CRASH", "0")
 
 # These warnings are about kernels that we do not use, and about how SGLang uses FastAPI.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"sglang\.")
+warnings.filterwarnings("ignore", message="Duplicate Operation ID")
 warnings.filterwarnings("ignore", message="ORJSONResponse is deprecated")
 # A user cannot act on these lines: SGLang repairs the tokenizer itself, and we set the file limit.
 logging.getLogger("sglang.srt.utils.common").addFilter(

@@ -1,12 +1,13 @@
 """SGLang's FastAPI app, with our routes and middleware."""
 
+import itertools
 from typing import Any
 
 from fastapi import FastAPI
 from sglang.srt.entrypoints import http_server
 from sglang.srt.utils import field_validators
 
-from mk_frontend.http import bodies, routes, streams
+from mk_frontend.http import bodies, routes, streams, tokenize
 from mk_frontend.sglang_compat import log_filter
 
 
@@ -24,14 +25,17 @@ def build_app(
     app.server_args = manager.server_args
     hooks = {"execute_warmup_func": warm_up, "launch_callback": announce}
     app.warmup_thread_kwargs = {"server_args": manager.server_args, **hooks}
-    for path, endpoint, methods in [
-        ("/generate", routes.generate, ["POST", "PUT"]),
-        ("/abort_request", routes.abort_request, ["POST"]),
-        ("/server_info", describe, ["GET"]),
-        ("/get_server_info", describe, ["GET"]),
+    for paths, endpoint, methods in [
+        (["/generate"], routes.generate, ["POST", "PUT"]),
+        (["/abort_request"], routes.abort_request, ["POST"]),
+        (["/detokenize", "/v1/detokenize"], tokenize.detokenize, ["POST"]),
+        (["/server_info", "/get_server_info"], describe, ["GET"]),
+        (["/docs"], routes.docs, ["GET"]),
+        (["/openapi.json"], routes.openapi, ["GET"]),
     ]:
-        app.router.routes[:] = [r for r in app.routes if getattr(r, "path", None) != path]
-        app.add_api_route(path, endpoint, methods=methods)
+        app.router.routes[:] = [r for r in app.routes if getattr(r, "path", None) not in paths]
+        for path, method in itertools.product(paths, methods):
+            app.add_api_route(path, endpoint, methods=[method])
     # The router tries its hundred routes in order, so the busy ones go first.
     app.router.routes.sort(key=lambda route: getattr(route, "path", None) not in streams.ROUTES)
     bodies.install_error_handlers(app)

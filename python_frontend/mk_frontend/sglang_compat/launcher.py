@@ -8,6 +8,8 @@ import zmq
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.detokenizer_manager import DetokenizerManager
 
+from mk_frontend.sglang_compat.tokenizer_loader import install_tokenizer_loader
+
 IDLE_BEAT_MS = 250
 
 
@@ -40,6 +42,7 @@ def launch_subprocesses(children: dict[str, Any], *args: Any) -> tuple[Any, ...]
 
 def detokenize_forever(server_args: Any, ports: Any, beat: Callable[[], None]) -> NoReturn:
     """Calls `beat` after each message, and regularly while idle."""
+    install_tokenizer_loader()
     detokenizer = DetokenizerManager(server_args, ports)
     detokenizer.soft_watchdog.feed = beat
     detokenizer.recv_from_scheduler.rcvtimeo = IDLE_BEAT_MS

@@ -1,34 +1,35 @@
 """SGLang's tokenizer manager, through which every route sends its requests, with our checks."""
 
 import asyncio
-import copy
-import hashlib
 import weakref
 from array import array
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import BackgroundTasks
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.managers.io_struct import AbortReq, HealthCheckOutput
-from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
+from sglang.srt.managers.tokenizer_manager import ServerStatus
 from sglang.srt.sampling.sampling_params import (
     REQUEST_REASONING_END_TOKEN_IDS_KEY,
     REQUEST_REASONING_IN_GRAMMAR_KEY,
 )
 from sglang.utils import TypeBasedDispatcher
 
+from mk_frontend import tokenizer
 from mk_frontend.http import refusals, validation
+from mk_frontend.http.offload import offload
+from mk_frontend.http.request_size import RequestSize
 from mk_frontend.http.streams import Outcome, outcome_of
 from mk_frontend.limits import GRAMMAR_PARAMETERS
-from mk_frontend.sglang_compat import off_loop
+from mk_frontend.sglang_compat.batches import BatchingManager
+from mk_frontend.sglang_compat.tokenizer_loader import install_tokenizer_loader
 
-# A shorter text is tokenised in about a millisecond, which a thread would only add to.
-TOKENISE_IN_THREAD_FROM = 2000
 READ_CUSTOM_PARAMS = (REQUEST_REASONING_END_TOKEN_IDS_KEY, REQUEST_REASONING_IN_GRAMMAR_KEY)
 
 
-class CheckedManager(TokenizerManager):
+class CheckedManager(BatchingManager):
     context_len: int
 
     @property
@@ -42,8 +43,13 @@ class CheckedManager(TokenizerManager):
             self.context_len = self.model_config.context_len = length + 1
 
     def init_tokenizer_and_processor(self) -> None:
+        install_tokenizer_loader()
         super().init_tokenizer_and_processor()
-        off_loop.install()
+        # We apply these ourselves, before the checks.
+        self._preferred, self.preferred_sampling_params = self.preferred_sampling_params or {}, None
+        if self.tokenizer is not None:
+            each = [[token] for token in range(self.model_config.vocab_size)]
+            self._token_texts = tokenizer.decode(self.tokenizer, each, skip_special_tokens=False)
 
     def init_request_dispatcher(self) -> None:
         super().init_request_dispatcher()
@@ -56,17 +62,51 @@ class CheckedManager(TokenizerManager):
     def mark_ready(self) -> None:
         self.server_status = ServerStatus.Up
 
+    async def continue_generation(self, obj: Any) -> None:
+        await super().continue_generation(obj)
+        self._forget_failed_probe()
+
+    async def _handle_batch_output(self, outputs: Any) -> None:
+        self._forget_failed_probe()
+        await super()._handle_batch_output(outputs)
+
+    def _forget_failed_probe(self) -> None:
+        """After a health probe times out, SGLang fails /ready until another probe succeeds."""
+        if self.server_status is ServerStatus.UnHealthy:
+            self.mark_ready()
+
+    def detokenize_logprob_tokens(
+        self, logprobs: Sequence[float], ids: Sequence[int], with_text: bool
+    ) -> list[tuple[float, int, str | None]]:
+        """SGLang decodes each token anew, on the event loop."""
+        texts = [self._token_texts[token] for token in ids] if with_text else [None] * len(ids)
+        return list(zip(logprobs, ids, texts, strict=False))
+
     def close(self) -> None:
         # Left to the garbage collector, a context with open sockets keeps Python from exiting.
         self.send_to_scheduler.context.destroy(linger=0)
 
     def generate_request(self, obj: Any, request: Any = None) -> AsyncIterator[Any]:
         outcome = outcome_of(request)
-        with outcome.noting_refusal():
-            sequences = outcome.unchecked = validation.check_request(obj)
-            if outcome.most_open is not None:
-                validation.check_client_request(obj, sequences, outcome.most_open)
-        return outcome.follow(super().generate_request(obj, request))
+        if outcome.most_open is None:
+            self._check(obj, outcome)
+            return super().generate_request(obj, request)
+
+        async def check() -> None:
+            if validation.is_slow_to_check(obj):
+                await asyncio.to_thread(self._check, obj, outcome)
+            else:
+                self._check(obj, outcome)
+
+        return outcome.follow(check, super().generate_request(obj, request))
+
+    def _check(self, obj: Any, outcome: Outcome) -> None:
+        if self._preferred and not str(obj.rid).startswith(HEALTH_CHECK_RID_PREFIX):
+            obj.sampling_params = _with_defaults(obj.sampling_params or {}, self._preferred)
+        sequences = outcome.unchecked = validation.check_request(obj)
+        if outcome.most_open is not None:
+            validation.check_client_request(obj, sequences, outcome.most_open)
+            obj.size = RequestSize(sequences, self.context_len)
 
     def create_abort_task(self, obj: Any) -> BackgroundTasks:
         """Runs after a stream. SGLang's own would also abort a later request with the same rid."""
@@ -107,13 +147,13 @@ class CheckedManager(TokenizerManager):
             self._dispatch_to_scheduler(AbortReq(rid=rid))
 
     async def _tokenize_texts(self, text: str, *args: Any) -> Any:
-        refusals.check_text_length(len(text))
-        tokenize = super()._tokenize_texts
-        if len(text) >= TOKENISE_IN_THREAD_FROM:
-            tokenize = off_loop.in_a_thread(tokenize)
-        return await tokenize(text, *args)
+        size = refusals.check_text_size(text)
+        (ids,) = await offload(size, tokenizer.encode, self.tokenizer, [text])
+        return ids, None
 
     def _validate_one_request(self, obj: Any, input_ids: list[int]) -> None:
+        if self.allow_auto_truncate:
+            obj.sampling_params = _truncate(input_ids, obj.sampling_params, self.context_len)
         wanted = obj.sampling_params.get("max_new_tokens")
         refusals.check_context(len(input_ids or ()), wanted, self.context_len)
         super()._validate_one_request(obj, input_ids)
@@ -123,20 +163,22 @@ class CheckedManager(TokenizerManager):
         # Python packs unsigned numbers twice as fast, and the ids are known to be in range.
         packed = array("q", array("Q", ids).tobytes())
         tokenized = super()._create_tokenized_object(obj, None, packed, *args)
-        validation.check_size(validation.size_of(tokenized))
+        if size := getattr(obj, "size", None):
+            size.add(tokenized, 1, obj.return_prompt_token_ids)
         sampling = tokenized.sampling_params
         custom = {
             k: v for k, v in (sampling.custom_params or {}).items() if k in READ_CUSTOM_PARAMS
         }
+        system_tokens = min(getattr(ids, "system_tokens", 0), len(ids))
         # SGLang's message has no other place for a field of ours.
-        sampling.custom_params = custom | {"system_tokens": getattr(ids, "system_tokens", 0)}
-        stop_tokens = self._end_of_sequence_tokens() | (sampling.stop_token_ids or set())
-        validation.check_stop_tokens(stop_tokens)
-        sampling.stop_token_ids = stop_tokens
+        sampling.custom_params = custom | {"system_tokens": system_tokens}
+        sampling.stop_token_ids = self._stop_tokens(sampling.stop_token_ids or set())
+        validation.check_stop_tokens(sampling.stop_token_ids)
         return tokenized
 
-    def _end_of_sequence_tokens(self) -> set[int]:
-        tokens = set(self.model_config.hf_eos_token_id or ())
+    def _stop_tokens(self, asked: set[int]) -> set[int]:
+        """With the end-of-sequence tokens, and without ids that the model cannot produce."""
+        tokens = {*asked, *(self.model_config.hf_eos_token_id or ())}
         if self.tokenizer is not None:
             tokens |= {
                 self.tokenizer.eos_token_id,
@@ -144,59 +186,20 @@ class CheckedManager(TokenizerManager):
             }
         return {t for t in tokens if t is not None and 0 <= t < self.model_config.vocab_size}
 
-    async def _handle_batch_request(
-        self, obj: Any, request: Any, states: Any
-    ) -> AsyncIterator[Any]:
-        """Unlike SGLang's own, this sends nothing until every prompt has passed its checks."""
-        parts, size = [], 0
-        for prompt in [obj[index] for index in range(obj.batch_size)]:
-            message = await self._tokenize_one_request(prompt)
-            parts.append((prompt, message))
-            size += validation.size_of(message) * obj.parallel_sample_num
-            if request is not None:
-                validation.check_size(size)
-                await asyncio.sleep(0)  # Streams go on meanwhile.
-        if obj.parallel_sample_num > 1:
-            parts = self._samples_of(obj, parts, states)
-        for part, message in parts:
-            if part.return_prompt_token_ids:
-                states[part.rid].prompt_token_ids = list(message.input_ids)
-        await self._send_batch_request([message for _, message in parts])
-        answers = [self._wait_one_response(part, request) for part, _ in parts]
-        if obj.stream:
-            async for output in self._stream_batch_responses(answers, [p.rid for p, _ in parts]):
-                yield output
-        else:
-            yield await self._collect_batch_responses(answers)
-
-    def _samples_of(self, obj: Any, parts: list[Any], states: Any) -> list[Any]:
-        """SGLang gives the n samples random ids, and sends them only after a prefill-only request.
-        An abort would miss them for either reason. Our scheduler shares their prefill by itself.
-        """
-        replaced = {rid: self.rid_to_state.pop(rid) for rid in obj.rid}
-        samples = []
-        for prompt, message in parts:
-            seed = message.sampling_params.sampling_seed
-            for number in range(obj.parallel_sample_num):
-                sample, sent = copy.copy(prompt), copy.copy(message)
-                sample.rid = sent.rid = f"{prompt.rid}_{number}"
-                sent.sampling_params = copy.copy(message.sampling_params)
-                sent.sampling_params.sampling_seed, seed = seed, _next_seed(seed)
-                self._init_req_state(sample)
-                state = states[sample.rid] = self.rid_to_state[sample.rid]
-                state.abort_sent = replaced[prompt.rid].abort_sent
-                sent.time_stats = state.time_stats
-                samples.append((sample, sent))
-        return samples
-
     async def _handle_abort_finish_reason(self, out: Any, state: Any, is_stream: bool) -> Any:
         # A rejection comes before any token, so a stream can still be answered with a 400.
         rejected = out["meta_info"]["finish_reason"].get("status_code") == HTTPStatus.BAD_REQUEST
         return await super()._handle_abort_finish_reason(out, state, is_stream and not rejected)
 
 
-def _next_seed(seed: int | None) -> int | None:
-    if seed is None:
-        return None
-    digest = hashlib.blake2b(str(seed).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+def _with_defaults(sampling: Any, defaults: dict[str, Any]) -> Any:
+    if isinstance(sampling, list):
+        return [_with_defaults(each, defaults) for each in sampling]
+    return sampling | {name: each for name, each in defaults.items() if sampling.get(name) is None}
+
+
+def _truncate(prompt: list[int], sampling: dict[str, Any], context: int) -> dict[str, Any]:
+    """Cuts off the prompt's end, as in SGLang, and returns parameters that fit what is left."""
+    del prompt[context - 1 :]
+    lengths = [name for name in ("max_new_tokens", "min_new_tokens") if sampling.get(name)]
+    return sampling | {name: min(sampling[name], context - len(prompt)) for name in lengths}

@@ -16,7 +16,6 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.runtime_context import publish
 from sglang.srt.server_args import PortArgs, ServerArgs
 from sglang.srt.utils import configure_logger
-from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 from tqdm import tqdm
 
 from mk_frontend.errors import StartupError, one_sentence
@@ -24,7 +23,9 @@ from mk_frontend.grammar.compiler import GrammarCompiler
 from mk_frontend.ipc.link import ZmqLink
 from mk_frontend.messages import Link
 from mk_frontend.sglang_compat.launcher import detokenize_forever
+from mk_frontend.sglang_compat.tokenizer_loader import load_tokenizer
 from mk_frontend.supervisor.heartbeat import Heartbeat
+from mk_frontend.supervisor.run_folder import reserve_metric_files
 from mk_frontend.supervisor.watchdog import SHOW_STACKS
 
 logger = logging.getLogger(__name__)
@@ -46,9 +47,7 @@ def run_scheduler(
         tokenizer = None
         if not server_args.skip_tokenizer_init:
             logger.info("Loading the tokenizer, and indexing it for grammars.")
-            tokenizer = get_tokenizer(
-                server_args.tokenizer_path, trust_remote_code=server_args.trust_remote_code
-            )
+            tokenizer = load_tokenizer(server_args.tokenizer_path, server_args.trust_remote_code)
         compiler = GrammarCompiler.of(tokenizer, ModelConfig.from_server_args(server_args))
         seed, parser = server_args.random_seed, server_args.reasoning_parser
         link = ZmqLink(ports, rest[-1], tokenizer, seed, parser, compiler)
@@ -73,6 +72,8 @@ def _running_as(role: str, server_args: ServerArgs, reports: Connection) -> Iter
     configure_logger(server_args)
     publish(server_args, role=role)
     try:
+        if server_args.enable_metrics:
+            reserve_metric_files()
         yield
     except Exception as error:
         if isinstance(error, StartupError):

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import signal
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
@@ -15,6 +17,24 @@ def die_with(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def in_a_lasting_thread(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `start` in a thread that lives as long as the program, and so do its children."""
+    if threading.current_thread() is threading.main_thread():
+        return start(*args, **kwargs)
+    started: Future[Any] = Future()
+
+    def start_and_stay() -> None:
+        try:
+            started.set_result(start(*args, **kwargs))
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            threading.Event().wait()
+
+    threading.Thread(target=start_and_stay, name="parent", daemon=True).start()
+    return started.result()
 
 
 class DiesWithParent:

@@ -3,13 +3,15 @@
 import mmap
 from pathlib import Path
 
+from mk_frontend.supervisor.run_folder import reserve
+
 _BYTES = 8
 
 
 class Heartbeat:
     def __init__(self, path: Path) -> None:
-        with path.open("a+b") as file:
-            file.truncate(_BYTES)
+        reserve(path, _BYTES)
+        with path.open("r+b") as file:
             self._count = memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("Q")
 
     def beat(self) -> None:

@@ -8,12 +8,12 @@ import resource
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 import psutil
 from sglang.srt.entrypoints.engine import init_tokenizer_manager
-from sglang.srt.function_call.function_call_parser import FunctionCallParser
-from sglang.srt.parser.reasoning_parser import ReasoningParser
+from sglang.srt.managers.load_snapshot import ShmLoadSnapshotWriter, file_size, shm_path_for
 from sglang.srt.server_args import PortArgs, ServerArgs
 from sglang.srt.utils import configure_logger
 
@@ -25,9 +25,15 @@ from mk_frontend.sglang_compat.north_parsers import install_parsers
 from mk_frontend.sglang_compat.stoppable import StoppableManager
 from mk_frontend.sglang_compat.table import VERSION as SGLANG_VERSION
 from mk_frontend.supervisor import children
-from mk_frontend.supervisor.die_with_parent import DiesWithParent
+from mk_frontend.supervisor.die_with_parent import DiesWithParent, in_a_lasting_thread
 from mk_frontend.supervisor.heartbeat import Heartbeat
-from mk_frontend.supervisor.run_folder import RunFolder
+from mk_frontend.supervisor.run_folder import (
+    METRICS_FOLDER,
+    RunFolder,
+    reserve,
+    reserve_metric_files,
+)
+from mk_frontend.supervisor.settings import check_settings
 from mk_frontend.supervisor.watchdog import Pulse, Watchdog, describe_end
 
 logger = logging.getLogger(__name__)
@@ -35,11 +41,12 @@ logger = logging.getLogger(__name__)
 OWN_SETTINGS = ("watchdog_timeout", "allow_control_tokens")
 ROLES = ("scheduler", "detokenizer")
 SOCKETS = ("tokenizer", "scheduler_input", "detokenizer", "rpc", "metrics")
-METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 MEGAKERNEL_WATCHDOG_SECONDS = 60
 # One chunk of prefill can take minutes on a CPU.
 EAGER_WATCHDOG_SECONDS = 1800
 REAP_SECONDS = 60
+# psutil reads /proc, which fails while we are at the limit on open files.
+CANNOT_LOOK = (psutil.Error, OSError)
 
 
 class Processes:
@@ -53,7 +60,7 @@ class Processes:
         self, options: Options, settings: Mapping[str, Any], scheduler: children.Scheduler
     ) -> None:
         """`settings` are fields of SGLang's `ServerArgs`."""
-        _check_parser_names(settings)
+        check_settings(settings)
         install_parsers()
         self.fault: str | None = None
         self.after_fault: Callable[[], None] = lambda: None
@@ -84,8 +91,12 @@ class Processes:
         if server_args.enable_metrics and METRICS_FOLDER not in os.environ:
             os.environ[METRICS_FOLDER] = str(self.folder.path)
             self._opened.callback(os.environ.pop, METRICS_FOLDER, None)
+        _reserve_load_file(self.folder.path.name)
+        if server_args.enable_metrics:
+            reserve_metric_files()
         beats = [self.folder.path / f"{role}-heartbeat" for role in ROLES]
-        launched = launch_subprocesses(
+        launched = in_a_lasting_thread(
+            launch_subprocesses,
             self._children,
             server_args,
             self._start_manager,
@@ -119,8 +130,8 @@ class Processes:
             yield
         except Exception as error:
             logger.debug("The server could not start.", exc_info=True)
-            if self._reports.poll():
-                raise StartupError(self._reports.recv()) from None
+            if self.fault or self._reports.poll():
+                raise StartupError(self.fault or self._reports.recv()) from None
             for role, child in self._children.items():
                 if child.exitcode is not None:
                     raise StartupError(describe_end(role, child.exitcode)) from None
@@ -154,7 +165,7 @@ class Processes:
             self.watchdog.stop()
         helpers = self._helpers()
         for process in [*self._children.values(), *helpers]:
-            with contextlib.suppress(psutil.NoSuchProcess):
+            with contextlib.suppress(*CANNOT_LOOK):
                 process.kill()
 
     def close(self) -> None:
@@ -185,9 +196,15 @@ class Processes:
         """The children's children: the grammar sandbox, its jobs, and compilers such as nvcc."""
         helpers: list[psutil.Process] = []
         for child in self._children.values():
-            with contextlib.suppress(psutil.NoSuchProcess):
+            with contextlib.suppress(*CANNOT_LOOK):
                 helpers += psutil.Process(child.pid).children(True) if child.is_alive() else []
         return helpers
+
+
+def _reserve_load_file(instance_id: str) -> None:
+    path = shm_path_for(instance_id)
+    reserve(Path(path), file_size(dp_size=1))
+    ShmLoadSnapshotWriter(path, dp_size=1, dp_rank=0).close()  # SGLang's reader expects a header.
 
 
 def _has_title(process: psutil.Process, title: str) -> bool:
@@ -201,13 +218,3 @@ def _raise_the_limit_on_open_files() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 < most < 65_535:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def _check_parser_names(settings: Mapping[str, Any]) -> None:
-    for field, known in [
-        ("reasoning_parser", ReasoningParser.DetectorMap),
-        ("tool_call_parser", FunctionCallParser.ToolCallParserEnum),
-    ]:
-        if (name := settings.get(field)) not in (None, "auto", *known):
-            flag, names = "--" + field.replace("_", "-"), ", ".join(sorted(known))
-            raise StartupError(f"{flag} {name} is not one of auto, none, {names}.")

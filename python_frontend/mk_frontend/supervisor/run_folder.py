@@ -16,6 +16,13 @@ from mk_frontend.errors import StartupError
 SHARED_MEMORY = Path("/dev/shm")
 PREFIX = "mk_runtime-"
 ID_DIGITS = 12
+METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+# The files that prometheus_client maps in each process. Labels are bounded, and so are the files.
+METRIC_FILE_BYTES = {
+    **dict.fromkeys(["gauge_livesum", "gauge_mostrecent"], 2**16),
+    "counter": 2**18,
+    "histogram": 2**20,
+}
 
 
 class RunFolder:
@@ -39,6 +46,20 @@ class RunFolder:
         self._lock.close()
 
 
+def reserve(path: Path, size: int) -> None:
+    """Allocates a file that will be mapped. On a full disk, writing to a hole in one is SIGBUS."""
+    try:
+        with path.open("ab") as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+    except OSError as error:
+        raise StartupError(f"Cannot write to {path.parent}: {error.strerror}.") from None
+
+
+def reserve_metric_files() -> None:
+    for kind, size in METRIC_FILE_BYTES.items():
+        reserve(Path(os.environ[METRICS_FOLDER], f"{kind}_{os.getpid()}.db"), size)
+
+
 def _remove_if_abandoned(folder: Path) -> None:
     with contextlib.suppress(OSError):  # It is locked, or not ours, or another start removed it.
         if not folder.is_symlink() and folder.stat().st_uid == os.geteuid():
@@ -48,6 +69,7 @@ def _remove_if_abandoned(folder: Path) -> None:
 
 
 def _remove(folder: Path) -> None:
-    for load_file in folder.parent.glob(f"sglang_loads_{folder.name}_*.shm"):
-        load_file.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        for load_file in folder.parent.glob(f"sglang_loads_{folder.name}_*.shm"):
+            load_file.unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)

@@ -67,6 +67,7 @@ class Shutdown:
         loop.add_signal_handler(signal.SIGTERM, self._drain)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
         self._processes.manager.auto_create_handle_loop()
+        faulthandler.enable()
         faulthandler.register(SHOW_STACKS)
         self._beat()
         self._processes.watchdog.pulses.append(

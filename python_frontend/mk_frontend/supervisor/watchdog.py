@@ -12,6 +12,8 @@ from multiprocessing.process import BaseProcess
 
 import psutil
 
+from mk_frontend.errors import one_sentence
+
 TICK_SECONDS = 0.1
 # A child answers this signal by writing the stacks of its threads to the log.
 SHOW_STACKS = signal.SIGUSR1
@@ -65,24 +67,26 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._stopped.wait(TICK_SECONDS):
-            if self._death():
-                time.sleep(TICK_SECONDS)  # A helper ends with its parent, and may be seen first.
-            death = self._death()
-            cause = self._reports.recv() if self._reports.poll() else death or self._hang()
+            try:
+                cause = self._find_fault()
+            except Exception as error:  # A server that nobody watches must not go on.
+                cause = one_sentence(error, "The watchdog failed")
             if cause and not self._stopped.is_set():
                 self._on_fault(cause)
                 return
+
+    def _find_fault(self) -> str | None:
+        if self._death():
+            time.sleep(TICK_SECONDS)  # A helper ends with its parent, and may be seen first.
+        death = self._death()
+        return self._reports.recv() if self._reports.poll() else death or self._hang()
 
     def _death(self) -> str | None:
         for name, child in self._children.items():
             if (status := child.exitcode) is not None:
                 return describe_end(name, status)
-        for name, helper in self._helpers.items():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if helper.status() != psutil.STATUS_ZOMBIE:
-                    continue
-            return f"The {name} died."
-        return None
+        dead = (name for name, helper in self._helpers.items() if _has_ended(helper))
+        return next((f"The {name} died." for name in dead), None)
 
     def _hang(self) -> str | None:
         for pulse in self.pulses:
@@ -92,6 +96,15 @@ class Watchdog:
                 time.sleep(2 * TICK_SECONDS)
                 return f"The {pulse.name} hung for {self._timeout:g} s (--watchdog-timeout)."
         return None
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+    except OSError:  # At the limit on open files, /proc cannot be read. The next tick tries again.
+        return False
 
 
 def describe_end(name: str, status: int) -> str:
