@@ -80,13 +80,12 @@ class HostTier:
 
     def find(self, table: BlockTable, limit: int) -> Source | None:
         """The host's prefix of at most `limit` tokens, if that is longer than the table's."""
-        if limit // PAGE_TOKENS <= table.shared:
+        if (
+            limit - table.filled < PAGE_TOKENS
+            or self.cache.cached(table.history, limit) <= table.filled
+        ):
             return None
-        source = Source.pin(self.cache, table.history, limit)
-        if source.length > table.shared:
-            return source
-        source.unpin()
-        return None
+        return Source.pin(self.cache, table.history, limit)
 
     def restore(self, source: Source, table: BlockTable) -> None:
         """`table` is from `acquire_for_copy`, and the pages that it lacks must be available."""
@@ -96,22 +95,22 @@ class HostTier:
         """Release a table once its pages have arrived."""
         self._transfers[table].is_wanted = False
 
-    def collect(self, timeout: float | None = 0) -> bool:
-        """Finish the copies that have ended, after waiting for the oldest. Returns whether any."""
+    def advance(self, timeout: float | None = 0) -> bool:
+        """Start and finish copies, waiting a while for the oldest. Returns whether any pin went."""
         self.cache.resize(self._pools.usable)
+        unstored = len(self._unstored)
+        self._start_stores()
         if timeout != 0 and self._transfers:
             with suppress(TimeoutError):
                 next(iter(self._transfers.values())).copied.exception(timeout)
         ended = [each for each in self._transfers.values() if each.copied.done()]
         for transfer in ended:
             self._finish(transfer)
-        if ended:
-            self._start_stores()
-        return bool(ended)
+        return bool(ended) or len(self._unstored) < unstored
 
     def wait(self) -> None:
         while self.busy:
-            self.collect(timeout=None)
+            self.advance(timeout=None)
 
     def flush(self) -> None:
         self.wait()
@@ -124,7 +123,6 @@ class HostTier:
 
     def _store(self, history: History, pages: int) -> None:
         self._unstored.append(Source.pin(self._device, history, pages * PAGE_TOKENS))
-        self._start_stores()
 
     def _start_stores(self) -> None:
         """One at a time, so that each finds what the one before it stored, and skips that."""

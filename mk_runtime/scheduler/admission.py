@@ -228,7 +228,7 @@ class Admission:
     def _free_some_pages(self) -> None:
         """Copies pin pages only for a moment, so nobody is preempted while there is one."""
         if self._host and self._host.busy:
-            self._host.collect(timeout=None)
+            self._host.advance(timeout=None)
             self.stuck = False
         elif len(self.running) == 1:
             raise RuntimeError("A request does not fit the KV pools alone, so pages were lost.")

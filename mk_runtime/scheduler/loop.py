@@ -128,9 +128,8 @@ class Scheduler:
     def step(self) -> None:
         """At most one chunk of prefill, then one batch of decoded tokens. Raises DeviceFault."""
         admission, decoding = self._admission, bool(self._batch.requests)
-        has_nothing_to_do = self._paused or not (decoding or admission.has_work)
-        if self._host and self._host.collect(POLL_SECONDS if has_nothing_to_do else 0):
-            admission.stuck = False
+        if self._paused or not decoding:
+            self._advance_copies(0 if admission.has_work and not self._paused else POLL_SECONDS)
         if self._paused:
             return
         if admission.has_work and self._pacer.prefill_is_due(decoding):
@@ -143,8 +142,13 @@ class Scheduler:
             self._batch.resume()
         self._batch.poll(POLL_SECONDS)
         self._report()
+        self._advance_copies(0)  # While the device decodes, this work costs nothing.
         if self._batch.needs_park:
             self._park()
+
+    def _advance_copies(self, timeout: float) -> None:
+        if self._host and self._host.advance(timeout):
+            self._admission.stuck = False
 
     def _prefill(self, decoding: bool) -> None:
         budget = self._pacer.budget(decoding)
