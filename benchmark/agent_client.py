@@ -17,8 +17,6 @@ import aiohttp
 from benchmark.conversations import Conversation, Json, source_text
 
 SAMPLE_TURNS = 10
-# Any vocabulary has these, and keeps its special tokens elsewhere.
-ORDINARY_IDS = range(1000, 30_000)
 
 
 class BenchmarkError(Exception):
@@ -158,8 +156,11 @@ class IdWriter:
 
     opening_tokens = 0
 
+    def __init__(self, vocab_size: int) -> None:
+        self._ids = ordinary_ids(vocab_size)
+
     def text(self, tokens: int, rng: random.Random) -> list[int]:
-        return rng.choices(ORDINARY_IDS, k=tokens)
+        return rng.choices(self._ids, k=tokens)
 
     def question(self, tokens: int, rng: random.Random) -> Json:
         return {"prompt": self.text(tokens, rng)}
@@ -169,6 +170,11 @@ class IdWriter:
 
     def add_turns(self, conversation: IdConversation, tokens: int, turn_tokens: int) -> None:
         conversation.ids += self.text(tokens, conversation.rng)
+
+
+def ordinary_ids(vocab_size: int) -> range:
+    """Vocabularies keep their special tokens at either end."""
+    return range(vocab_size // 64, vocab_size * 15 // 16)
 
 
 def open_session(args: argparse.Namespace) -> aiohttp.ClientSession:

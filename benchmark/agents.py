@@ -186,7 +186,8 @@ async def run(args: argparse.Namespace) -> bool:
         client = await Client.connect(session)
         writer: Writer | IdWriter
         if args.token_ids:
-            client.route, writer = "v1/completions", IdWriter()
+            client.route = "v1/completions"
+            writer = IdWriter(client.server.get("vocab_size", 32_000))
         else:
             writer = await Writer.calibrate(client, min(max(args.cases[0].contexts), 16_000))
         replay = Replay(client, writer, args)

@@ -19,15 +19,13 @@ from typing import Any
 
 import aiohttp
 
+from benchmark.agent_client import BenchmarkError, ordinary_ids
+
 TABLE = "200+8000,850+120000,1K,8K,32K,128K"
 # A case is repeated until it has taken this long, or `--repeats` times.
 CASE_SECONDS = 2.0
 # The cache keeps whole pages, so it may miss the end of a prefix.
 PAGE_TOKENS = 64
-
-
-class BenchmarkError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -94,8 +92,7 @@ async def run(args: argparse.Namespace) -> dict[str, Any]:
             server = await response.json()
         if "vocab_size" not in server:
             raise BenchmarkError("The server's /server_info gives no vocab_size.")
-        # Vocabularies keep their special tokens at either end.
-        ids = range(server["vocab_size"] // 64, server["vocab_size"] * 15 // 16)
+        ids = ordinary_ids(server["vocab_size"])
         sampling = {"max_new_tokens": 1, "temperature": args.temperature, "top_p": args.top_p}
 
         rows = []
