@@ -21,7 +21,6 @@ from mk_frontend.errors import StartupError, one_sentence
 from mk_frontend.grammar import sandbox
 from mk_frontend.options import Options
 from mk_frontend.sglang_compat.launcher import launch_subprocesses
-from mk_frontend.sglang_compat.north_parsers import install_parsers
 from mk_frontend.sglang_compat.stoppable import StoppableManager
 from mk_frontend.sglang_compat.table import VERSION as SGLANG_VERSION
 from mk_frontend.supervisor import children
@@ -61,7 +60,6 @@ class Processes:
     ) -> None:
         """`settings` are fields of SGLang's `ServerArgs`."""
         check_settings(settings)
-        install_parsers()
         self.fault: str | None = None
         self.after_fault: Callable[[], None] = lambda: None
         """Called from any thread, once the requests are being failed."""

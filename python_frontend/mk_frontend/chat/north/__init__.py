@@ -1,3 +1,0 @@
-"""North's way of writing thinking, text and tool calls, behind SGLang's chat routes."""
-
-PARSER_NAME = "cohere_command4"
