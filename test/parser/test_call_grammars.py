@@ -9,6 +9,7 @@ from xgrammar.testing import _is_grammar_accept_string as accepts
 
 from mk_frontend.chat.parser import OutputFormat, Tools
 from support import north_answers
+from support.chat_families import FAMILIES
 from support.parsing import parse
 
 COMMAND = {"type": "object", "properties": {"cmd": {"type": "string"}}, "required": ["cmd"]}
@@ -19,29 +20,16 @@ NAMED = Tools(STRICT.schemas, forced=["look"], parallel=False)
 LS, LOOK = ("run", {"cmd": "ls"}), ("look", {"at": "home"})
 
 
-def qwen_json(*calls):
-    bodies = (json.dumps({"name": name, "arguments": arguments}) for name, arguments in calls)
-    return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
-
-
-def qwen_xml(*calls):
-    def function(name, arguments):
-        lines = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
-        return f"<tool_call>\n<function={name}>\n{lines}</function>\n</tool_call>"
-
-    return "\n".join(function(*call) for call in calls)
-
-
-def llama(*calls):
-    return "; ".join(json.dumps({"name": name, "parameters": values}) for name, values in calls)
-
-
-WRITERS = {
-    "cohere_command4": north_answers.action,
-    "qwen": qwen_json,
-    "qwen3_coder": qwen_xml,
-    "llama3": llama,
+FAMILY_OF = {
+    "cohere_command4": "north",
+    "qwen": "qwen3",
+    "qwen3_coder": "qwen3-coder",
+    "llama3": "llama-3.1",
 }
+
+
+def written(name, *calls):
+    return FAMILIES[FAMILY_OF[name]].writes(None, calls=calls)
 
 
 def allows(output_format, tools, output, prompt=""):
@@ -49,7 +37,7 @@ def allows(output_format, tools, output, prompt=""):
     return accepts(grammar, output)
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", FAMILY_OF)
 @pytest.mark.parametrize(
     ("tools", "calls", "allowed"),
     [
@@ -70,7 +58,7 @@ def allows(output_format, tools, output, prompt=""):
 )
 def test_forced_and_strict_calls(name, tools, calls, allowed):
     output_format = OutputFormat(None, name, "")
-    output = WRITERS[name](*calls) if calls else "No."
+    output = written(name, *calls) if calls else "No."
     assert allows(output_format, tools, output) == allowed
     if allowed:
         answer = parse(output_format.parser(tools, ""), [output])
@@ -80,7 +68,7 @@ def test_forced_and_strict_calls(name, tools, calls, allowed):
 def test_a_constrained_xml_value_ends_where_the_grammar_ends_it():
     output_format, output = (
         OutputFormat(None, "qwen3_coder", ""),
-        qwen_xml(LS).replace("ls\n", "ls"),
+        written("qwen3_coder", LS).replace("ls\n", "ls"),
     )
     assert allows(output_format, ONE, output)
     assert parse(output_format.parser(ONE, ""), output).calls == (("run", '{"cmd": "ls"}'),)
@@ -88,8 +76,8 @@ def test_a_constrained_xml_value_ends_where_the_grammar_ends_it():
 
 def test_a_call_can_be_forced_without_a_parser():
     output_format = OutputFormat(None, None, "")
-    assert allows(output_format, NAMED, llama(LOOK))
-    assert parse(output_format.parser(NAMED, ""), llama(LOOK)).calls[0][0] == "look"
+    assert allows(output_format, NAMED, written("llama3", LOOK))
+    assert parse(output_format.parser(NAMED, ""), written("llama3", LOOK)).calls[0][0] == "look"
     assert output_format.grammar(STRICT, "") is None
 
 

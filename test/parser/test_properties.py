@@ -11,20 +11,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from mk_frontend.chat.formats.source import Source
 from mk_frontend.chat.parser import OutputFormat, Tools
 from mk_frontend.chat.parser_choice import parsers_for
+from support.chat_families import CALLING, FAMILIES
 from support.parsing import gather, parse, random_chunks
-from support.real_models import real_text
 
-TEMPLATES = {
-    "north": "north-mini-code/chat_template.jinja",
-    "qwen3": "templates/qwen3.jinja",
-    "qwen3-instruct": "templates/qwen3-instruct-2507.jinja",
-    "qwen3-thinking": "templates/qwen3-thinking-2507.jinja",
-    "qwen3-coder": "templates/qwen3-coder.jinja",
-    "qwen3.6": "qwen3.6-35b-a3b/chat_template.jinja",
-    "qwen3.8": "qwen3.8-27b/chat_template.jinja",
-    "llama-3.1": "templates/llama-3.1.jinja",
-    "llama-3.2": "templates/llama-3.2.jinja",
-}
 END_OF_TURN = re.compile(r"(<\|END_OF_TURN_TOKEN\|>|<\|im_end\|>\n|<\|eot_id\|>)\Z")
 
 MARKERS = """<|START_THINKING|> <|END_THINKING|> <|START_TEXT|> <|END_TEXT|> <|START_ACTION|>
@@ -83,7 +72,7 @@ def random_arguments(rng):
 class Family:
     def __init__(self, name):
         self.name = name
-        self.template = real_text(TEMPLATES[name])
+        self.template = FAMILIES[name].template
         self.format = OutputFormat(**parsers_for(self.template), template=self.template)
         self.prompt = self.render([QUESTION], add_generation_prompt=True)
 
@@ -127,7 +116,7 @@ def decoded(answer):
     return answer.reasoning, answer.text, calls
 
 
-@pytest.fixture(params=TEMPLATES)
+@pytest.fixture(params=[name for name in CALLING if name != "stand-in"])
 def family(request):
     return Family(request.param)
 
