@@ -33,8 +33,16 @@ def cases(server: Json) -> list[Case]:
     return [*_bodies(server), *_batches(server), *_sampling(server), *_chats(server)]
 
 
+def tool(index: int) -> Json:
+    parameters = {"type": "object", "properties": {f"p{index}": {"type": "string"}}}
+    return {"type": "function", "function": {"name": f"t{index}", "parameters": parameters}}
+
+
 def _generate(sampling: Json | None = None, **fields: object) -> Json:
-    body = {"rid": RID, "sampling_params": {"max_new_tokens": 1} | (sampling or {})}
+    body = {
+        "rid": RID,
+        "sampling_params": {"max_new_tokens": 1, "temperature": 0} | (sampling or {}),
+    }
     return body | ({} if "text" in fields else {"input_ids": [5]}) | fields
 
 
@@ -115,13 +123,9 @@ def _chats(server: Json) -> list[Case]:
         model = server["served_model_name"]
         return {"model": model, "rid": RID, "messages": messages, "max_tokens": 1} | fields
 
-    def tool(index: int) -> Json:
-        parameters = {"type": "object", "properties": {f"p{index}": {"type": "string"}}}
-        return {"type": "function", "function": {"name": f"t{index}", "parameters": parameters}}
-
     n = max(1, server["max_running_requests"] - 1)
     tokens = limits.MAX_LOGPROBS // 21 if server["device"] == "cuda" else 4800
-    long = {"n": n, "max_tokens": tokens // n, "ignore_eos": True}
+    long: Json = {"n": n, "max_tokens": tokens // n, "ignore_eos": True, "temperature": 0}
     emoji, turns = EMOJI * (limits.MAX_TEXT_BYTES // 4 - 1000), limits.MAX_JSON_VALUES // 3 - 10
     tools = range(limits.MAX_TOOLS)
     return [

@@ -1,4 +1,4 @@
-"""Keep a server on this host busy with mixed requests, aborts and disconnects.
+"""Keep a local server busy with mixed requests, aborts, disconnects and oversized requests.
 
 Exits with 1 if a request fails, if memory grows, or if a request or a KV page is left over.
 """
@@ -13,7 +13,7 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 import aiohttp
@@ -22,12 +22,15 @@ from benchmark.agent_client import BenchmarkError, Client, argument_parser, open
 from benchmark.conversations import Json
 from benchmark.soak_memory import MemoryLog
 from benchmark.soak_requests import Job, Scale, make_job
+from benchmark.soak_stresses import Stresses
 
 REQUEST_SECONDS = 600
 SETTLE_SECONDS = 60
 SAMPLE_SECONDS = 0.5
 PROGRESS_SECONDS = 30
 MOST_FAILURES = 20
+STRESS_EVERY_SECONDS = 1
+FAILURES = (BenchmarkError, aiohttp.ClientError, TimeoutError, KeyError, ValueError)
 # An event of /generate repeats all the tokens and logprobs so far.
 LONGEST_LINE = 2**24
 LAST_EVENTS = {
@@ -130,7 +133,8 @@ class Soak:
         self._deadline = time.monotonic() + args.minutes * 60
 
     async def run(self) -> Json:
-        await asyncio.gather(self._watch(), *(self._work() for _ in range(self._clients)))
+        clients = (self._work() for _ in range(self._clients))
+        await asyncio.gather(self._watch(), *clients, self._stress())
         memory = self._memory.thirds()
         for name, (_, middle, last) in memory.items():
             if last - middle > self._args.growth_mib:
@@ -178,18 +182,26 @@ class Soak:
             number = next(self._numbers)
             job = make_job(self._scale, self._client.model, self._args.seed, number)
             self._counts.update(["sent", f"/{job.route}"])
-            try:
-                async with asyncio.timeout(REQUEST_SECONDS):
-                    self._counts.update([await self._do(job)])
-            except (
-                BenchmarkError,
-                aiohttp.ClientError,
-                TimeoutError,
-                KeyError,
-                ValueError,
-            ) as error:
-                self._failures.append(f"Request {number} to /{job.route} failed: {error!r}")
-                print(self._failures[-1], file=sys.stderr)
+            async with self._recording_failure(f"Request {number} to /{job.route}"):
+                self._counts.update([await self._do(job)])
+
+    async def _stress(self) -> None:
+        stresses = itertools.cycle(Stresses(self._client, self._scale, self._args.seed).each())
+        while self._goes_on:
+            stress = next(stresses)
+            async with self._recording_failure(stress.__name__):
+                await stress()
+                self._counts.update([f"stress: {stress.__name__}"])
+            await asyncio.sleep(STRESS_EVERY_SECONDS)
+
+    @contextlib.asynccontextmanager
+    async def _recording_failure(self, what: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(REQUEST_SECONDS):
+                yield
+        except FAILURES as error:
+            self._failures.append(f"{what} failed: {error!r}")
+            print(self._failures[-1], file=sys.stderr)
 
     async def _do(self, job: Job) -> str:
         """Returns how the request ended: one may finish before it is interrupted."""

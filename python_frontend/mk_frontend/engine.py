@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import functools
-import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, NoReturn
@@ -44,12 +43,12 @@ class OfflineEngine(SupervisedEngine):
     @functools.wraps(SupervisedEngine.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         answer = self._thread.run(super().async_generate(*args, **kwargs))
-        return self._stream(answer) if inspect.isasyncgen(answer) else answer
+        return self._stream(answer) if isinstance(answer, AsyncGenerator) else answer
 
     @functools.wraps(SupervisedEngine.async_generate)
     async def async_generate(self, *args: Any, **kwargs: Any) -> Any:
         answer = await self._thread.wait(super().async_generate(*args, **kwargs))
-        return self._async_stream(answer) if inspect.isasyncgen(answer) else answer
+        return self._async_stream(answer) if isinstance(answer, AsyncGenerator) else answer
 
     def flush_cache(self) -> Any:
         return self._thread.run(self.tokenizer_manager.flush_cache())

@@ -30,6 +30,7 @@ def count(value):
 
 def test_the_limit_on_values_is_exact_wherever_a_slice_ends(monkeypatch):
     rng = random.Random(0)
+    monkeypatch.setattr(parsing, "LARGE_BYTES", 0)
     for _ in range(300):
         value = random_value(rng, 4)
         data = json.dumps({"a": value}, ensure_ascii=rng.random() < 0.5).encode()
@@ -43,7 +44,7 @@ def test_the_limit_on_values_is_exact_wherever_a_slice_ends(monkeypatch):
 
 @pytest.mark.parametrize("item", ["[]", "{}", '""', '"\\\\"', "1.5", "1e9", "9" * 30, "0"])
 def test_a_body_that_would_be_slow_to_parse_is_not_parsed(item):
-    many = 2 * limits.MAX_JSON_VALUES + (item == "0") * limits.MAX_TOKEN_IDS
+    many = 3 * limits.MAX_JSON_VALUES + (item == "0") * limits.MAX_TOKEN_IDS
     with mock.patch("msgspec.json.decode") as decode, pytest.raises(ValueError, match="values"):
         parse(f'{{"ids": [{",".join([item] * many)}]}}'.encode())
     decode.assert_not_called()

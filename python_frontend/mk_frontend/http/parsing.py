@@ -6,23 +6,23 @@ because orjson caches keys across requests by their hash alone.
 
 import asyncio
 import re
+import time
 from typing import Any
 
 import msgspec
 
 from mk_frontend.garbage import no_collection
 from mk_frontend.limits import (
-    MAX_BODY_BYTES,
     MAX_JSON_DEPTH,
     MAX_JSON_VALUES,
     MAX_SEQUENCES,
     MAX_TOKEN_IDS,
 )
 
+# A smaller body is quick to parse and check, whatever it holds.
+LARGE_BYTES = 2**20
 SLICE_BYTES = 2**18
 EXCERPT_BYTES = 40
-# After the largest body, other requests get this long before its next step takes the GIL.
-CATCH_UP_SECONDS = 0.1
 # Writes each digit as 0, and as x whatever marks an object, an array, a float or a boolean.
 _KINDS = bytes.maketrans(b"123456789[{.eE", b"000000000xxxxx")
 _TOO_DEEP = f"the body is nested more than {MAX_JSON_DEPTH} deep."
@@ -31,8 +31,9 @@ _TOO_MANY = f"the body has over {MAX_JSON_VALUES} JSON values"
 
 async def parse(data: bytes, prompt_field: str | None) -> dict[str, Any]:
     """The token ids in `prompt_field` have a limit of their own."""
-    if is_large := len(data) > SLICE_BYTES:
+    if is_large := len(data) > LARGE_BYTES:
         await _measure(data)
+    began = time.thread_time()
     try:
         with no_collection():
             body = msgspec.json.decode(data)
@@ -43,7 +44,7 @@ async def parse(data: bytes, prompt_field: str | None) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise ValueError("The body must be a JSON object.")
     if is_large:
-        await asyncio.sleep(CATCH_UP_SECONDS * len(data) / MAX_BODY_BYTES)
+        await asyncio.sleep(time.thread_time() - began)  # Lets the other requests catch up.
         await asyncio.to_thread(_check_values, body, prompt_field)
     else:
         _check_values(body, prompt_field)

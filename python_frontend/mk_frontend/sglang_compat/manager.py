@@ -31,6 +31,7 @@ READ_CUSTOM_PARAMS = (REQUEST_REASONING_END_TOKEN_IDS_KEY, REQUEST_REASONING_IN_
 
 class CheckedManager(BatchingManager):
     context_len: int
+    preferred_sampling_params: dict[str, Any] | None
 
     @property
     def max_req_input_len(self) -> int:
