@@ -6,7 +6,7 @@ import random
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from mk_frontend.chat import encoder as encoder_module
 from mk_frontend.chat.encoder import PromptEncoder
@@ -101,6 +101,13 @@ def test_a_tokenizer_that_adds_a_first_token_still_does():
         expected = tokenizer.encode("a<m>b", add_special_tokens=adds)
         assert PromptEncoder(tokenizer).encode("a<m>b", adds) == expected
         assert len(expected) == 3 + adds
+
+
+def test_a_tokenizer_that_is_written_in_python():
+    tokenizer = ByT5Tokenizer(extra_ids=0)
+    encoder, text = PromptEncoder(tokenizer), "a</s>é"
+    assert encoder.encode(text) == tokenizer.encode(text, add_special_tokens=False)
+    assert encoder.encode(Escaper(["</s>"]).text(text)) == [byte + 3 for byte in text.encode()]
 
 
 def test_only_new_text_is_encoded_and_old_text_is_forgotten(monkeypatch):

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from mk_frontend.limits import MAX_JSON_VALUES
 from support.chat_dialects import Chat, Messages, Responses
 from support.chat_families import CALLING, FAMILIES, THINKING, dumps
 from support.chat_rig import Rig, rig_of
@@ -314,7 +315,9 @@ def test_a_failed_call_is_shown_as_one(rig):
         (lambda api: {"tools": [api.tool(f"t{n}", PATH) for n in range(2049)]}, "2048 tools"),
         (lambda api: {"temperature": "warm"}, "temperature"),
         (
-            lambda api: {api.messages: after_a_call(api, "", json.dumps({"a": [0] * 500_001}))},
+            lambda api: {
+                api.messages: after_a_call(api, "", json.dumps({"a": [0] * MAX_JSON_VALUES + [0]}))
+            },
             "values",
         ),
     ],

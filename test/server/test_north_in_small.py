@@ -35,6 +35,7 @@ SHAPE = {
 }
 # Prompt and output lengths. They cross pages (64) and the window (100), and end at different steps.
 REQUESTS = [(1, 70), (30, 40), (63, 12), (65, 50), (99, 30), (129, 24), (200, 70)]
+FLAGS = ["--dtype", "bfloat16", "--max-total-tokens", 131_072]
 ENDLESS = {"max_new_tokens": 100_000, "ignore_eos": True}
 
 
@@ -60,8 +61,7 @@ def device(request):
 @pytest.fixture(scope="module")
 def server(folder, device, tmp_path_factory):
     log = tmp_path_factory.mktemp(device) / "log"
-    flags = ["--device", device, "--dtype", "bfloat16", "--max-total-tokens", 131_072]
-    with serving(folder, log, *flags) as server:
+    with serving(folder, log, "--device", device, *FLAGS) as server:
         yield server
 
 
@@ -189,10 +189,11 @@ def test_without_thinking_a_chat_obeys_its_schema_and_its_tool_choice(server):
     assert json.loads(call.function.arguments) in valid
 
 
-def test_the_server_exits_when_its_scheduler_dies(server):
-    """Last, since it ends the server."""
-    children = psutil.Process(server.process.pid).children()
-    (scheduler,) = [child for child in children if "sglang::scheduler" in child.cmdline()[0]]
-    scheduler.send_signal(signal.SIGKILL)
-    assert server.process.wait(120) != 0
-    wait_until(lambda: not alive(children))
+@pytest.mark.gpu
+def test_the_server_exits_when_its_scheduler_dies_on_the_gpu(folder, tmp_path):
+    with serving(folder, tmp_path / "log", "--device", "cuda", *FLAGS) as server:
+        children = psutil.Process(server.process.pid).children()
+        (scheduler,) = [child for child in children if "sglang::scheduler" in child.cmdline()[0]]
+        scheduler.send_signal(signal.SIGKILL)
+        assert server.process.wait(120) != 0
+        wait_until(lambda: not alive(children))

@@ -142,6 +142,25 @@ def test_chat_logprobs(smol, smol_folder, chats):
         assert [top.logprob for top in entry.top_logprobs] == pytest.approx(best, abs=1e-3)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_scores_a_prompt_without_generating(smol, smol_folder, tokenizer, stream):
+    prompt = "Good morning, world."
+    ids = tokenizer.encode(prompt)
+    (expected,) = reference_logprobs(smol_folder, [ids])
+    reply = smol.client().completions.create(
+        model="a:b", prompt=prompt, echo=True, max_tokens=0, logprobs=0, stream=stream
+    )
+    ((choice,),) = [chunk.choices for chunk in (reply if stream else [reply])]
+    assert (choice.text, choice.finish_reason) == (prompt, "length")
+    first, *scores = choice.logprobs.token_logprobs
+    assert first is None
+    assert scores == pytest.approx(
+        [expected[n, id].item() for n, id in enumerate(ids[1:])], abs=1e-3
+    )
+    spans = tokenizer(prompt, return_offsets_mapping=True)["offset_mapping"]
+    assert choice.logprobs.text_offset == [start for start, _ in spans]
+
+
 def test_seeded_samples_differ_from_each_other_and_repeat(smol, chats):
     def sample(**options):
         reply = smol.client().chat.completions.create(

@@ -1,7 +1,7 @@
 """The real frontend, before a scheduler that says what a test wrote down.
 
 Run as `python -m support.scripted_server FLAGS`. In the model's folder, `answer.txt` holds the next
-output, and `prompt.txt` gets the last prompt.
+output, and `prompt.txt` gets the last prompt. No token is sent while there is a file `hold`.
 """
 
 import functools
@@ -35,6 +35,8 @@ def recite(folder, link):
                 continue
             prompt = tokenizer.decode(list(asked.prompt), skip_special_tokens=False)
             (folder / "prompt.txt").write_text(prompt)
+            while (folder / "hold").exists():
+                time.sleep(0.01)
             answer = (folder / "answer.txt").read_text()
             tokens = [*tokenizer.encode(answer, add_special_tokens=False).ids, END_OF_TURN]
             for token in tokens[: asked.max_new_tokens][:-1]:

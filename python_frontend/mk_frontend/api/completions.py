@@ -10,9 +10,10 @@ from mk_frontend.api.fields import optional, string
 from mk_frontend.api.generation import Step
 from mk_frontend.api.logprobs import Position, Token, Vocabulary, serialised
 from mk_frontend.api.model import Model
-from mk_frontend.api.options import Options, read_options, to_generate
+from mk_frontend.api.options import Options, answer_schema, read_options, to_generate
 from mk_frontend.chat.conversation import Json
 from mk_frontend.http.refusals import check_text_size
+from mk_frontend.tokenizer import decode
 
 DEFAULT_MAX_TOKENS = 16
 # Qwen's tokens for filling in the middle, and those with which its models end the middle.
@@ -23,9 +24,7 @@ FIM_ENDS = ("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", *FI
 def prepare(body: Json, model: Model) -> tuple[GenerateReqInput, "CompletionsReply"]:
     top, echo = optional(body, "logprobs", int), bool(optional(body, "echo", bool))
     options = read_options(body | {"logprobs": top is not None, "top_logprobs": top})
-    if "max_tokens" not in options.model_fields_set:
-        options.max_tokens = DEFAULT_MAX_TOKENS
-    if options.model_dump(include={"max_tokens"})["max_tokens"] < (0 if echo else 1):
+    if body.get("max_tokens") == 0 and not echo:
         raise ValueError("max_tokens must be positive, or 0 with echo.")
 
     prompt = body.get("prompt")
@@ -44,19 +43,20 @@ def prepare(body: Json, model: Model) -> tuple[GenerateReqInput, "CompletionsRep
 
     asked = to_generate(
         options,
-        {},
+        {"max_new_tokens": DEFAULT_MAX_TOKENS} | model.preferred_sampling,
         **{"text" if is_text else "input_ids": sent if is_batch else sent[0]},
         logprob_start_len=0 if echo and options.logprobs else -1,
         return_prompt_token_ids=options.return_token_ids,
     )
-    asked.sampling_params.setdefault("json_schema", optional(body, "json_schema", str))
+    if (schema := optional(body, "json_schema", str)) and answer_schema(options) is None:
+        asked.sampling_params["json_schema"] = schema
     return asked, CompletionsReply(model, options, prompts, echo)
 
 
 def _fill_in_the_middle(
     prompts: list[str], suffix: str, model: Model, options: Options, is_plain: bool
 ) -> list[str]:
-    token_id = model.tokenizer.backend_tokenizer.token_to_id
+    token_id = model.tokenizer.get_added_vocab().get
     if None in map(token_id, FIM_TOKENS):
         raise ValueError("suffix needs a model with tokens for filling in the middle, as Qwen has.")
     if not is_plain:
@@ -72,6 +72,7 @@ class CompletionsReply(ChoicesReply):
     def __init__(self, model: Model, options: Options, prompts: list[Any], echo: bool) -> None:
         super().__init__(options, model.settings, "text_completion", "text_completion")
         self._model, self._prompts, self._echo = model, prompts, echo
+        self.is_slow = echo
         self._offsets: dict[int, _Offsets] = {}
         self._begun: set[int] = set()
 
@@ -99,9 +100,7 @@ class CompletionsReply(ChoicesReply):
         prompt = self._prompts[index // self._options.n]
         if isinstance(prompt, str):
             return prompt
-        return self._model.tokenizer.backend_tokenizer.decode_batch(
-            [prompt], skip_special_tokens=True
-        )[0]
+        return decode(self._model.tokenizer, [prompt], skip_special_tokens=True)[0]
 
     def _logprobs(self, step: Step, prompt: str, is_first: bool) -> Json:
         vocabulary = self._model.vocabulary

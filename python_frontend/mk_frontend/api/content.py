@@ -2,8 +2,9 @@
 
 import base64
 import contextlib
-import json
 from typing import Any
+
+import msgspec
 
 from mk_frontend.api.fields import optional, string
 from mk_frontend.chat.conversation import Json, join_parts
@@ -59,7 +60,7 @@ def hosted_item(item: Json) -> str:
     fields = {name: value for name, value in item.items() if name != "type"}
     if item["type"] == "image_generation_call":
         fields["result"] = _left_out("An image")
-    return f"[{item['type']}: {json.dumps(_readable(fields), ensure_ascii=False)}]"
+    return f"[{item['type']}: {msgspec.json.encode(_readable(fields)).decode()}]"
 
 
 def _readable(value: Any) -> Any:

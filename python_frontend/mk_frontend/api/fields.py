@@ -1,10 +1,8 @@
 """Reads the fields of a JSON body. Null means the default, and a wrong type is refused by name."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from mk_frontend.chat.answer import parse_arguments
 from mk_frontend.chat.conversation import Json
-from mk_frontend.limits import MAX_JSON_VALUES
 
 Value = TypeVar("Value")
 _TYPE_NAMES = {
@@ -30,7 +28,8 @@ def required(holder: Json, name: str, kind: type[Value]) -> Value:
 
 
 def string(holder: Json, name: str) -> str:
-    return optional(holder, name, str) or ""
+    value = holder.get(name)
+    return value if type(value) is str else optional(holder, name, str) or ""
 
 
 def objects(holder: Json, name: str) -> list[Json]:
@@ -48,13 +47,3 @@ def refuse(holder: Json, *names: str) -> None:
     for name in names:
         if holder.get(name):
             raise ValueError(f"This server does not support {name}.")
-
-
-def arguments(value: Any) -> Json:
-    """Those of a call in the history, as an object or as JSON in a string."""
-    if not isinstance(value, str):
-        return value if isinstance(value, dict) else {}
-    # The body's own limit does not look inside strings.
-    if len(value) > MAX_JSON_VALUES and sum(map(value.count, ",[{")) > MAX_JSON_VALUES:
-        raise ValueError(f"A call's arguments may hold at most {MAX_JSON_VALUES} JSON values.")
-    return parse_arguments(value)

@@ -43,6 +43,9 @@ class Step:
 class Reply(ABC):
     """One API's way to answer. All but `body` return server-sent events."""
 
+    is_slow = False
+    """Whether `add` may take long, and so has to run in a thread."""
+
     def begin(self) -> bytes:
         return b""
 
@@ -121,7 +124,7 @@ async def _events(
                 if index not in progress or manager.incremental_streaming_output:
                     progress[index] = _Progress()
                 step = progress[index].step(index, output)
-                is_slow = asked.return_logprob  # A step may hold those of a whole prompt.
+                is_slow = reply.is_slow or asked.return_logprob
                 if (
                     events := await asyncio.to_thread(reply.add, step)
                     if is_slow

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import orjson
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -27,10 +28,8 @@ class Token:
 
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = backend = tokenizer.backend_tokenizer
-        self._special = {
-            id for id, each in backend.get_added_tokens_decoder().items() if each.special
-        }
+        self._tokenizer = tokenizer
+        self._special = {id for id, each in tokenizer.added_tokens_decoder.items() if each.special}
         self.token = functools.cache(self._token)
 
     def entries(self, positions: Sequence[Position]) -> list[orjson.Fragment]:
@@ -45,10 +44,10 @@ class Vocabulary:
         return {"token": token.text, "bytes": list(token.data), "logprob": scored[0]}
 
     def _token(self, id: int) -> Token:
-        text = self._tokenizer.decode([id], skip_special_tokens=False)
+        text = self._tokenizer.decode([id])
         data = text.encode()
         if "\ufffd" in text:  # The token holds a part of a character.
-            piece = self._tokenizer.id_to_token(id)
+            piece = self._tokenizer.convert_ids_to_tokens(id)
             if fallback := _FALLBACK_BYTE.fullmatch(piece):
                 data = bytes.fromhex(fallback[1])
             elif all(character in _BYTE_OF for character in piece):
@@ -57,5 +56,5 @@ class Vocabulary:
 
 
 def serialised(value: Any) -> orjson.Fragment:
-    # orjson's result keeps its whole buffer, which is far larger than a short value.
-    return orjson.Fragment(bytes(memoryview(orjson.dumps(value))))
+    # orjson itself refuses a client's integers beyond 64 bits, and keeps a large buffer with each.
+    return orjson.Fragment(msgspec.json.encode(value))

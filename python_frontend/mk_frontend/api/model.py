@@ -1,7 +1,6 @@
 """The served model as the APIs use it: from a conversation to a request, and to its answers."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -11,7 +10,8 @@ from mk_frontend.api.generation import Step
 from mk_frontend.api.logprobs import Vocabulary
 from mk_frontend.api.options import Options, to_generate
 from mk_frontend.chat.answer import Answer, Delta
-from mk_frontend.chat.conversation import Conversation, Message
+from mk_frontend.chat.conversation import Conversation, Json, Message
+from mk_frontend.chat.formats.north import END_THINKING
 from mk_frontend.chat.jinja import compile_template
 from mk_frontend.chat.named_template import named_template
 from mk_frontend.chat.parser import Tools
@@ -27,14 +27,15 @@ class Model:
         self.name: str = manager.served_model_name
         self.tokenizer = tokenizer = manager.tokenizer
         self.vocabulary = Vocabulary(tokenizer)
-        self.sampling_defaults: Mapping[str, Any] = (
-            manager.model_config.get_default_sampling_params()
-        )
+        self.preferred_sampling: Json = self.settings.preferred_sampling_params or {}
+        own = manager.model_config.get_default_sampling_params()
+        self.sampling_defaults: Json = own | self.preferred_sampling
+        """Those of chats."""
         self._template_name, self._escapes = template_name, escapes
         self._source = "" if template_name else tokenizer.chat_template or ""
         self._stop: list[str] = []
-        parsers = map(manager.config_value, ("reasoning_parser", "tool_call_parser"))
-        self.format = output_format(*parsers, self._source, tokenizer)
+        reasoning, calls = map(manager.config_value, ("reasoning_parser", "tool_call_parser"))
+        self.format = output_format(reasoning, calls, self._source, tokenizer)
 
     @functools.cached_property
     def prompts(self) -> PromptBuilder:
@@ -102,11 +103,9 @@ class Turn:
             answer = self.answers[step.index] = Answer(parser)
         deltas = answer.read(step.text, step.finish)
         if step.finish and step.finish["type"] == "stop" and not self._prefilled:
-            arguments = [call.text for call in answer.calls]
-            output = self._ending.rstrip()[-20:] + "".join(answer.output)
-            self.model.prompts.written.remember(
-                self._chat.messages, answer.as_message(), arguments, output
-            )
+            # With thinking off, the prompt's last characters are its empty block.
+            output = self._ending.rstrip()[-len(END_THINKING) :] + "".join(answer.output)
+            self.model.prompts.written.remember(self._chat.messages, answer.as_message(), output)
         if step.finish and self._chat.variables.get("force_nonempty_content") is True:
             deltas += answer.fall_back_on_reasoning()
         return deltas

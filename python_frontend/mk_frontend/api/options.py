@@ -3,7 +3,7 @@
 import contextlib
 import uuid
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
@@ -11,8 +11,9 @@ from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, PDRout
 from sglang.srt.managers.io_struct import GenerateReqInput
 
 from mk_frontend.chat.conversation import Json
+from mk_frontend.limits import MAX_NAME_LENGTH
 
-Options = ChatCompletionRequest
+Options: TypeAlias = ChatCompletionRequest
 """Without messages and tools, which pydantic would check slowly and too strictly."""
 
 ROUTING_FIELDS = tuple(PDRoutingFields.model_fields)
@@ -40,6 +41,8 @@ def read_options(fields: Json) -> Options:
     ):  # SGLang uses some fields before checking them.
         culprit = next((name for name in given if _trips({name: given[name]})), "The body")
         raise ValueError(f"{culprit} does not have the form that this route takes.") from None
+    if len(options.model) > MAX_NAME_LENGTH:  # Each event of a stream repeats it.
+        raise ValueError(f"model may have at most {MAX_NAME_LENGTH} characters.")
     options.rid = uuid.uuid4().hex if options.rid is None else options.rid
     if (
         answer_schema(options) is None
@@ -58,13 +61,20 @@ def answer_schema(options: Options) -> Json | None:
 
 
 def to_generate(options: Options, defaults: Mapping[str, Any], **fields: Any) -> GenerateReqInput:
-    """`defaults` are sampling parameters, and `fields` those of the result, such as its prompt."""
+    """`defaults` are for the sampling parameters that the client left out, and
+    `fields` those of the result, such as its prompt."""
     flat = options.return_flat_raw_output_top_logprobs
     if flat and not options.return_meta_info:
         raise ValueError("return_flat_raw_output_top_logprobs requires return_meta_info.")
+    sampling = options.to_sampling_params(options.stop, {})
+    for name, value in defaults.items():
+        option = "min_tokens" if name == "min_new_tokens" else name
+        is_unset = option in Options.model_fields and option not in options.model_fields_set
+        if is_unset or sampling.get(name) is None:
+            sampling[name] = value
     return GenerateReqInput(
         rid=options.rid,
-        sampling_params=options.to_sampling_params(options.stop, defaults),
+        sampling_params=sampling,
         return_logprob=options.logprobs,
         top_logprobs_num=options.top_logprobs or 0,
         return_text_in_logprobs=options.return_meta_info,

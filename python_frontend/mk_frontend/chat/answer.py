@@ -4,8 +4,6 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Literal
 
-import msgspec
-
 from mk_frontend.chat.conversation import Call, Json, Message
 from mk_frontend.chat.events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text
 from mk_frontend.chat.parser import Parser
@@ -65,7 +63,7 @@ class Answer:
         return [(block, block.text)]
 
     def as_message(self) -> Message:
-        calls = [Call(call.id, call.name, parse_arguments(call.text)) for call in self.calls]
+        calls = [Call(call.id, call.name, call.text) for call in self.calls]
         return Message("assistant", self.joined("text"), self.joined("reasoning"), calls)
 
     def _add(self, event: Event) -> Delta | None:
@@ -85,11 +83,3 @@ class Answer:
                     self.blocks.append(Block(kind))
         self.blocks[-1].pieces.append(event.text)
         return self.blocks[-1], event.text
-
-
-def parse_arguments(text: str) -> Json:
-    """Empty unless `text` is a JSON object, so that a call which was cut off can be sent back."""
-    try:
-        return msgspec.json.decode(text, type=dict)
-    except (msgspec.DecodeError, RecursionError):
-        return {}

@@ -1,12 +1,17 @@
 """A chat in the one form that all three APIs are read into, before any template sees it."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import msgspec
+
 from mk_frontend.chat.toolbox import Toolbox
+from mk_frontend.http.refusals import check_text_size
+from mk_frontend.limits import MAX_JSON_VALUES
 
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -14,13 +19,22 @@ Role = Literal["system", "user", "assistant", "tool"]
 # Claude Code changes this line in each request, so nothing after it would be cached.
 # Only the fields go, since some proxies join the rest of the prompt to the same line.
 BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)* *\r?\n?", re.M)
+# How Claude Code and OpenCode begin a user's message that only adds to the tool results before it.
+RESULT_ADDENDUM = re.compile(r"\s?(?:<system-reminder>|Attached \S{1,9} from tool result)")
 
 
-@dataclass(slots=True)
+@dataclass
 class Call:
     id: str | None
     name: str
-    arguments: Json
+    sent: object
+    """The arguments as they came: an object, or JSON in a string."""
+
+    @functools.cached_property
+    def arguments(self) -> Json:
+        if isinstance(self.sent, str):
+            return parse_arguments(self.sent)
+        return self.sent if isinstance(self.sent, dict) else {}
 
 
 @dataclass(slots=True)
@@ -50,8 +64,35 @@ class Conversation:
     def __post_init__(self) -> None:
         if not self.messages:
             raise ValueError("Messages cannot be empty.")
+        self._check_size()
         kept = list(_without_billing_header(self.messages)) or self.messages[:1]
-        self.messages = list(_as_turns(kept))
+        self.messages = _with_addenda_in_results(_as_turns(kept))
+
+    def _check_size(self) -> None:
+        """Comes first, since some later steps hold the GIL for as long as their input is."""
+        calls = [call for message in self.messages for call in message.calls]
+        others = [
+            [(message.name, message.call_id) for message in self.messages],
+            [(call.id, call.name, call.sent) for call in calls],
+            [tool.function for tool in self.tools.listed],
+            [self.json_schema, self.variables, self.effort],
+        ]
+        texts = [text for message in self.messages for text in (message.text, message.reasoning)]
+        check_text_size(msgspec.json.encode(others).decode(), *texts)
+        # The body's own limit does not look inside strings.
+        packed = "".join([call.sent for call in calls if isinstance(call.sent, str)])
+        if sum(map(packed.count, ",[{")) > MAX_JSON_VALUES:
+            raise ValueError(
+                f"The calls' arguments may hold at most {MAX_JSON_VALUES} JSON values."
+            )
+
+
+def parse_arguments(text: str) -> Json:
+    """Empty unless `text` is a JSON object, so that a call which was cut off can be sent back."""
+    try:
+        return msgspec.json.decode(text, type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
 
 
 def join_parts(parts: Iterable[str]) -> str:
@@ -83,6 +124,21 @@ def _as_turns(messages: list[Message]) -> Iterator[Message]:
         elif role == "tool" and len(run) > 1:
             run = _in_order_of(calls, run)
         yield from run
+
+
+def _with_addenda_in_results(turns: Iterable[Message]) -> list[Message]:
+    """As a user's turn, an addendum would make Qwen3's template drop all earlier thinking."""
+    kept: list[Message] = []
+    addenda: dict[int, list[str]] = {}
+    for turn in turns:
+        follows_result = turn.role == "user" and kept and kept[-1].role == "tool"
+        if follows_result and RESULT_ADDENDUM.match(turn.text):
+            addenda.setdefault(len(kept) - 1, []).append(turn.text)
+        else:
+            kept.append(turn)
+    for place, texts in addenda.items():
+        kept[place].text = join_parts([kept[place].text, *texts])
+    return kept
 
 
 def _as_answers(run: list[Message]) -> list[Message]:

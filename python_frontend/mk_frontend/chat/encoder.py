@@ -4,50 +4,59 @@ A tokenizer cuts its input at added tokens, such as turn markers, and encodes ea
 So the ids of a piece can be remembered.
 """
 
+import contextlib
+import functools
 import itertools
 import re
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from mk_frontend.chat.escaping import ESCAPE, any_of, unescape
 from mk_frontend.chat.lru import Lru
+from mk_frontend.http.offload import ONE_AT_A_TIME_FROM_BYTES
+from mk_frontend.http.refusals import check_text_size
+from mk_frontend.tokenizer import encode
 
 REMEMBERED_TOKENS = 2**20
+EncodeBatch = Callable[[list[str]], list[list[int]]]
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any) -> None:
-        """Takes one of transformers' fast tokenizers."""
         # These calls also switch off any truncation or padding that tokenizer.json asks for.
         framed, bare = (tokenizer.encode("a", add_special_tokens=each) for each in (True, False))
         start = framed.index(bare[0])
         self._frame = framed[:start], framed[start + len(bare) :]
 
-        self._full = full = tokenizer.backend_tokenizer
-        self._plain = Tokenizer(full.model)  # It knows no added token.
-        self._plain.normalizer, self._plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
-        added = full.get_added_tokens_decoder().values()
+        added = tokenizer.added_tokens_decoder.values()
         self._split_at_added = _splitter(token.content for token in added)
-        # These tokenizers treat a piece differently according to what stands beside it.
-        reaches = any(token.lstrip or token.rstrip or token.single_word for token in added)
-        cuts = [] if reaches or "Metaspace" in repr(full.pre_tokenizer) else added
+        cuts = added if _encodes_pieces_alone(tokenizer) else ()
         self._split = _splitter(token.content for token in cuts if not token.normalized)
+        self._encode_ordinary, self._encode_as_text = _batch_encoders(tokenizer)
+        self._large_job = threading.Lock()
         self._known = Lru[list[int]](REMEMBERED_TOKENS)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """The tokenizer's own ids, except that an escaped spelling is encoded as text."""
+        check_text_size(text)
         pieces = self._split(text)
         distinct = list(dict.fromkeys(pieces))
-        known = dict(zip(distinct, self._known.get_each(distinct), strict=True))
-        new = self._encode_pieces([piece for piece in distinct if known[piece] is None])
+        found = zip(distinct, self._known.get_each(distinct), strict=True)
+        known = {piece: piece_ids for piece, piece_ids in found if piece_ids is not None}
+        missing = [piece for piece in distinct if piece not in known]
+        is_large = check_text_size(*missing) >= ONE_AT_A_TIME_FROM_BYTES
+        with self._large_job if is_large else contextlib.nullcontext():
+            new = self._encode_pieces(missing)
         for piece, piece_ids in new.items():
             self._known.put(piece, piece_ids, len(piece_ids) + 1)
+        known |= new
         before, after = self._frame if add_special_tokens else ([], [])
         ids = before.copy()
         for piece in pieces:
-            ids += known[piece] or new.get(piece, ())
+            ids += known[piece]
         ids += after
         return ids
 
@@ -56,12 +65,8 @@ class PromptEncoder:
         texts = list(itertools.chain.from_iterable(runs.values()))
         ordinary = [text for text in texts if ESCAPE not in text]
         escaped = [text for text in texts if ESCAPE in text]
-        # A batch runs on several cores, and lets go of the GIL.
-        encodings = [
-            *self._full.encode_batch_fast(ordinary, add_special_tokens=False),
-            *self._plain.encode_batch_fast(list(map(unescape, escaped)), add_special_tokens=False),
-        ]
-        ids = {text: each.ids for text, each in zip(ordinary + escaped, encodings, strict=True)}
+        encoded = self._encode_ordinary(ordinary) + self._encode_as_text([*map(unescape, escaped)])
+        ids = dict(zip(ordinary + escaped, encoded, strict=True))
         return {piece: [id for run in runs[piece] for id in ids[run]] for piece in pieces}
 
     def _runs(self, piece: str) -> list[str]:
@@ -72,5 +77,27 @@ class PromptEncoder:
         return ["".join(run) for _, run in parts]
 
 
-def _splitter(tokens: Iterable[str]) -> Any:
+def _encodes_pieces_alone(tokenizer: Any) -> bool:
+    """Some tokenizers treat a piece differently according to what stands beside it."""
+    added = tokenizer.added_tokens_decoder.values()
+    if not tokenizer.is_fast or any(
+        each.lstrip or each.rstrip or each.single_word for each in added
+    ):
+        return False
+    return "Metaspace" not in repr(tokenizer.backend_tokenizer.pre_tokenizer)
+
+
+def _batch_encoders(tokenizer: Any) -> tuple[EncodeBatch, EncodeBatch]:
+    """One that finds added tokens, and one that does not."""
+    ordinary = functools.partial(encode, tokenizer, add_special_tokens=False)
+    if not tokenizer.is_fast:  # It came with --trust-remote-code.
+        options = {"add_special_tokens": False, "split_special_tokens": True}
+        return ordinary, lambda texts: [tokenizer.encode(text, **options) for text in texts]
+    full = tokenizer.backend_tokenizer
+    plain = Tokenizer(full.model)
+    plain.normalizer, plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
+    return ordinary, lambda texts: [each.ids for each in plain.encode_batch_fast(texts)]
+
+
+def _splitter(tokens: Iterable[str]) -> Callable[[str], list[str]]:
     return re.compile(f"({any_of(filter(None, tokens))})").split

@@ -24,7 +24,10 @@ _ESCAPED = re.compile(ESCAPE + "([0-9a-f]{6})")
 
 class Escaper:
     def __init__(self, tokens: Iterable[str]) -> None:
-        by_first = itertools.groupby(sorted(filter(str.strip, tokens)), lambda token: token[0])
+        tokens = sorted(filter(str.strip, tokens))
+        tags = (token[1:-1] for token in tokens if token[0] == "<" and token[-1] == ">")
+        self._tag_names = {name for tag in tags for name in (tag, tag.removeprefix("/")) if name}
+        by_first = itertools.groupby(tokens, lambda token: token[0])
         starts = [f"{re.escape(c)}(?={any_of(t[1:] for t in group)})" for c, group in by_first]
         self._starts = re.compile("|".join(starts) or any_of([]))
 
@@ -37,14 +40,15 @@ class Escaper:
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):
-            return {self._key(key): self.json(each) for key, each in value.items()}
+            return {self.name(key): self.json(each) for key, each in value.items()}
         return [self.json(each) for each in value] if isinstance(value, list) else value
 
-    def _key(self, key: str) -> str:
-        """Qwen3-Coder's template writes a schema's keys as tags, so `|im_end|` would be a token."""
-        if key and self._starts.search(f"<{key}></{key}>"):
-            return f"{ESCAPE}{ord(key[0]):06x}{self.text(key[1:])}"
-        return self.text(key)
+    def name(self, name: str) -> str:
+        """Qwen's XML puts names into tags, whose brackets could complete a token's spelling."""
+        escaped = self.text(name + ">").removesuffix(">")
+        if escaped.partition(">")[0] in self._tag_names:
+            return f"{ESCAPE}{ord(escaped[0]):06x}{escaped[1:]}"
+        return escaped
 
 
 def unescape(text: str) -> str:

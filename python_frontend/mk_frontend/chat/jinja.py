@@ -17,6 +17,7 @@ from mk_frontend.chat.written import WrittenArguments
 Render = Callable[[Json], str]
 """From a template's variables, such as `messages` and `tools`, to the prompt. Raises ValueError."""
 
+_TEXT_METHODS = frozenset({"startswith", "endswith", "split", "strip", "lstrip", "rstrip"})
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -47,6 +48,8 @@ def _read_fields_directly(environment: SandboxedEnvironment) -> None:
         kind = type(obj)
         if kind is dict and attribute not in dict_attributes:
             return obj[attribute] if attribute in obj else Undefined(obj=obj, name=attribute)
+        if kind is str and attribute in _TEXT_METHODS:
+            return getattr(obj, attribute)
         is_public = (kind is LoopContext or kind is Namespace) and attribute[0] != "_"
         if is_public and (value := getattr(obj, attribute, None)) is not None:
             return value
@@ -56,11 +59,11 @@ def _read_fields_directly(environment: SandboxedEnvironment) -> None:
 
 
 def _call_macros_directly(environment: SandboxedEnvironment) -> None:
-    """The sandbox would search each macro for marks of danger that no macro has."""
+    """The sandbox would search macros and methods of strings for marks that none of them has."""
     in_general = environment.call
 
     def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(function) is Macro:
+        if type(function) is Macro or type(getattr(function, "__self__", None)) is str:
             kwargs.pop("_loop_vars", None)
             kwargs.pop("_block_vars", None)
             return function(*args, **kwargs)

@@ -30,8 +30,12 @@ def variables(given: Json) -> Json:
     if given.get(_RENUMBERS, True):
         # The template makes up a call of its own for documents.
         messages = _numbered(messages, first=1 if given.get("documents") else 0)
-    shown = Namespace(value=_GrowingSet())
-    return given | {"messages": _LazyTails(messages), _RENUMBERS: False, "_shown_results": shown}
+    return given | {
+        "messages": _LazyTails(messages),
+        "tools": given["tools"] or [],  # With documents, the template fails on None.
+        _RENUMBERS: False,
+        "_shown_results": Namespace(value=_GrowingSet()),
+    }
 
 
 def _numbered(messages: list[Json], first: int) -> list[Json]:

@@ -14,8 +14,8 @@ from mk_frontend.chat.encoder import PromptEncoder
 from mk_frontend.chat.escaping import BLANK, CUT, Escaper
 from mk_frontend.chat.fitting import close_seams, fit
 from mk_frontend.chat.jinja import Render
-from mk_frontend.chat.written import Spelling, Written, WrittenAnswers, WrittenArguments
-from mk_frontend.http.refusals import check_text_size
+from mk_frontend.chat.toolbox import Toolbox
+from mk_frontend.chat.written import Written, WrittenAnswers, WrittenArguments
 
 # North's switch, Qwen's, and the one that clients use for other models. The first given decides.
 THINKING_SWITCHES = ("reasoning", "enable_thinking", "thinking")
@@ -47,25 +47,24 @@ class PromptBuilder:
         self._defaults = dict(defaults)
         self._can = find_abilities(render)
         self._encoder = PromptEncoder(tokenizer)
-        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values() if escapes else ()
+        added = tokenizer.added_tokens_decoder.values() if escapes else ()
         self._in_messages = Escaper(token.content for token in added if token.special)
         self._in_results = Escaper(token.content for token in added)
 
     def build(
         self, chat: Conversation, opens_answer: bool = True, add_special_tokens: bool = False
     ) -> Prompt:
-        check_text_size(*(text for each in chat.messages for text in (each.text, each.reasoning)))
         written = self.written.recall(chat.messages)
-        messages = [self._message(each, written.get(n)) for n, each in enumerate(chat.messages)]
+        messages = [
+            self._message(each, written.get(n), chat.tools) for n, each in enumerate(chat.messages)
+        ]
         functions = [self._in_messages.json(tool.function) for tool in chat.tools.listed]
         tools = [{"type": "function", "function": function} for function in functions]
         variables = self._variables(chat, messages) | {"tools": tools or None}
 
         def render(messages: list[Json], opens: bool) -> str:
             fitted = {"messages": fit(messages, tools, self._can), "add_generation_prompt": opens}
-            text = close_seams(self._render(variables | fitted))
-            check_text_size(text)
-            return text
+            return close_seams(self._render(variables | fitted))
 
         if chat.prefill and chat.messages[-1].role == "assistant" and not chat.messages[-1].calls:
             text, ending, prefilled = _prefilled(render, messages[:-1], messages[-1])
@@ -82,7 +81,8 @@ class PromptBuilder:
             ids.system_tokens = sum(itertools.takewhile(bool, same))
         return Prompt(ids, ending[-_ENDING_CHARACTERS:], prefilled)
 
-    def _message(self, message: Message, written: Written | None) -> Json:
+    def _message(self, message: Message, written: Written | None, tools: Toolbox) -> Json:
+        fields: Json
         if message.role == "tool":
             text = self._in_results.text(message.text)
             fields = {"content": text, "tool_call_id": self._in_results.text(message.call_id or "")}
@@ -94,18 +94,19 @@ class PromptBuilder:
         if message.reasoning or (written and written.empty_thinking):
             fields["reasoning_content"] = self._in_messages.text(message.reasoning) or BLANK
         if message.calls:
-            spellings = written.calls if written else [None] * len(message.calls)
-            fields["tool_calls"] = list(map(self._call, message.calls, spellings))
+            given = [call.arguments for call in message.calls]
+            if written:
+                pairs = zip(written.calls, message.calls, strict=True)
+                given = [spelling.restore(call, tools) for spelling, call in pairs]
+            fields["tool_calls"] = list(map(self._call, message.calls, given))
         return fields
 
-    def _call(self, call: Call, spelling: Spelling | None) -> Json:
+    def _call(self, call: Call, given: Json) -> Json:
         escape = self._in_messages
-        if spelling and spelling.parsed == call.arguments:
-            written = spelling.written
-            arguments = WrittenArguments(escape.json(written), escape.text(written.text))
-        else:
-            arguments = escape.json(call.arguments)
-        function = {"name": escape.text(call.name), "arguments": arguments}
+        arguments = escape.json(given)
+        if isinstance(given, WrittenArguments):
+            arguments = WrittenArguments(arguments, escape.text(given.text))
+        function = {"name": escape.name(call.name), "arguments": arguments}
         return {
             "id": self._in_results.text(call.id or ""),
             "type": "function",

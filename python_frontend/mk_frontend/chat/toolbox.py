@@ -1,9 +1,10 @@
 """A request's tools: which the prompt lists, which it defines later, and which may be called."""
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from mk_frontend.chat.parser import Tools
 from mk_frontend.limits import MAX_TOOLS
@@ -60,11 +61,18 @@ class Toolbox:
         if not tool.deferred or name in self._loaded:
             return f"[The tool {name} is defined above.]"
         self._loaded.add(name)
-        return f"You can now call this tool: {json.dumps(tool.function, ensure_ascii=False)}"
+        definition = msgspec.json.format(msgspec.json.encode(tool.function), indent=0)
+        return f"You can now call this tool: {definition.decode()}"
 
     def resolve(self, name: str) -> str:
         meant = self._aliases.get(name, ())
         return next(iter(meant)) if len(meant) == 1 and name not in self._by_name else name
+
+    def is_default(self, name: str, parameter: str, value: Any) -> bool:
+        schema = self._by_name[name].function["parameters"] if name in self._by_name else None
+        for key in ("properties", parameter):
+            schema = schema.get(key) if isinstance(schema, dict) else None
+        return isinstance(schema, dict) and "default" in schema and schema["default"] == value
 
     def choose(
         self, mode: str, names: Collection[str] | None = None, parallel: bool = True

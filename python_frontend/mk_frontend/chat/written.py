@@ -1,7 +1,7 @@
 """Remembers what an answer loses on its way to the client and back.
 
-A client parses a call's arguments and writes them anew, and gets nothing for an empty block of
-thinking. The next prompt would then differ from the tokens that the cache holds.
+A client parses a call's arguments, fills in defaults and writes them anew. It gets nothing for an
+empty block of thinking. The next prompt would then differ from the tokens that the cache holds.
 """
 
 import json
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from mk_frontend.chat.conversation import Json, Message
+from mk_frontend.chat.conversation import Call, Json, Message
 from mk_frontend.chat.formats.north import END_THINKING
 from mk_frontend.chat.lru import Lru
+from mk_frontend.chat.toolbox import Toolbox
 
 REMEMBERED_CHARACTERS = 2**24
 _ENTRY_SIZE = 256
@@ -28,31 +29,39 @@ class WrittenArguments(Json):
 
 @dataclass(frozen=True)
 class Spelling:
-    parsed: Json
-    written: WrittenArguments
+    keys: tuple[str, ...]
+    parsed: Json | None = None
+    written: WrittenArguments | None = None
+    """These two are kept only if a template would spell the values differently."""
+
+    def restore(self, call: Call, tools: Toolbox) -> Json:
+        """The arguments as the model wrote them, unless the client has changed their meaning."""
+        given = call.arguments
+        if tuple(given) != self.keys:
+            added = given.keys() - self.keys
+            only_defaults = all(tools.is_default(call.name, key, given[key]) for key in added)
+            if only_defaults and len(given) == len(self.keys) + len(added):
+                given = {key: given[key] for key in self.keys}
+        return self.written if self.written and given == self.parsed else given
 
 
 @dataclass(frozen=True)
 class Written:
     empty_thinking: bool
-    calls: list[Spelling | None]
-    """None where a template would write the same by itself."""
+    calls: list[Spelling]
 
 
 class WrittenAnswers:
     def __init__(self) -> None:
         self._answers = Lru[Written](REMEMBERED_CHARACTERS)
 
-    def remember(
-        self, history: list[Message], answer: Message, arguments: list[str], output: str
-    ) -> None:
-        """`arguments` is each call's JSON, and `output` the turn's raw text."""
-        calls = [
-            _spelling(call.arguments, text, output)
-            for call, text in zip(answer.calls, arguments, strict=True)
-        ]
+    def remember(self, history: list[Message], answer: Message, output: str) -> None:
+        """`output` is the turn's raw text."""
+        calls = [_spelling(call.arguments, str(call.sent), output) for call in answer.calls]
         empty_thinking = not answer.reasoning and any(end in output for end in _THINKING_ENDS)
-        size = _ENTRY_SIZE + sum(len(each.written.text) for each in calls if each)
+        size = _ENTRY_SIZE + sum(
+            len(each.written.text if each.written else str(each.keys)) for each in calls
+        )
         key = _key(len(history), history[-1], answer)
         self._answers.put(key, Written(empty_thinking, calls), size)
 
@@ -68,9 +77,9 @@ def _key(place: int, before: Message, answer: Message) -> int:
     return hash((place, before.text, answer.text, *[call.name for call in answer.calls]))
 
 
-def _spelling(parsed: Json, text: str, output: str) -> Spelling | None:
+def _spelling(parsed: Json, text: str, output: str) -> Spelling:
     if not parsed:
-        return None
+        return Spelling(())
     # In Qwen's XML, a value that is no string may be spelt as in JSON or as in Python.
     spelt = {}
     for name, raw in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
@@ -79,5 +88,5 @@ def _spelling(parsed: Json, text: str, output: str) -> Spelling | None:
                 if f"<parameter={name}>\n{value}\n" in output:
                     spelt[name] = value
     if not spelt and (text not in output or text == json.dumps(parsed, ensure_ascii=False)):
-        return None
-    return Spelling(parsed, WrittenArguments(parsed | spelt, text))
+        return Spelling(tuple(parsed))
+    return Spelling(tuple(parsed), parsed, WrittenArguments(parsed | spelt, text))

@@ -36,7 +36,7 @@ class ChatReply(ChoicesReply):
     def _choice(self, step: Step) -> Json:
         self._read(step)
         answer, options = self._turn.answers[step.index], self._options
-        message = {
+        message: Json = {
             "role": "assistant",
             "content": answer.joined("text"),
             "reasoning_content": answer.joined("reasoning") or None,
@@ -53,11 +53,13 @@ class ChatReply(ChoicesReply):
         return choice | self._ending(step)
 
     def _chunks(self, step: Step) -> list[Json]:
-        opening = [] if step.index in self._turn.answers else [{"role": "assistant", "content": ""}]
+        opening: list[Json] = []
+        if step.index not in self._turn.answers:
+            opening.append({"role": "assistant", "content": ""})
         deltas = self._deltas(step, self._read(step))
-        choices = [
-            _chunk(step.index, delta) for delta in opening + (deltas or [{}] * bool(step.logprobs))
-        ]
+        if step.logprobs and not deltas:  # Its tokens were markers.
+            deltas.append({})
+        choices = [_chunk(step.index, delta) for delta in opening + deltas]
         if step.logprobs:
             choices[len(opening)]["logprobs"] = self._logprobs(step)
         if step.finish:

@@ -126,5 +126,5 @@ def _is_thought(part: object) -> bool:
 
 def _call(given: Json) -> Call:
     function = required(given, "function", dict)
-    arguments = fields.arguments(function.get("arguments"))
+    arguments = function.get("arguments")
     return Call(optional(given, "id", str), string(function, "name"), arguments)

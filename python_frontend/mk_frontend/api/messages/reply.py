@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException
 
 from mk_frontend.api.generation import Reply, Step, event
 from mk_frontend.api.model import Turn
-from mk_frontend.chat.answer import Block, parse_arguments
-from mk_frontend.chat.conversation import Json
+from mk_frontend.chat.answer import Block
+from mk_frontend.chat.conversation import Json, parse_arguments
 from mk_frontend.http.refusals import ERROR_TYPES
 
 # We check no signature, but some clients send back only the thinking that has one.
@@ -94,9 +94,12 @@ class MessagesReply(Reply):
             raise HTTPException(HTTPStatus.INTERNAL_SERVER_ERROR, "The request was aborted.")
         if finish.get("matched") in (self._turn.options.stop or ()):
             return {"stop_reason": "stop_sequence", "stop_sequence": finish["matched"]}
-        reason = "max_tokens" if finish["type"] == "length" else "end_turn"
-        has_calls = self._turn.answers[0].awaits_results(finish)
-        return {"stop_reason": "tool_use" if has_calls else reason, "stop_sequence": None}
+        answer = self._turn.answers[0]
+        if answer.awaits_results(finish):
+            reason = "tool_use"
+        else:  # No other reason tells a client that a call is unfinished.
+            reason = "max_tokens" if finish["type"] == "length" or answer.calls else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": None}
 
     def _open_block(self, block: Block) -> bytes:
         self._open, self._index = block, self._index + 1

@@ -3,11 +3,18 @@
 import uuid
 from collections.abc import Iterator
 
-from mk_frontend.api import fields
 from mk_frontend.api.content import part_text, text_of
 from mk_frontend.api.fields import objects, optional, picked, required, string
 from mk_frontend.api.options import ROUTING_FIELDS, Options, answer_schema, read_options
-from mk_frontend.chat.conversation import Call, Conversation, Json, Message, Role, join_parts
+from mk_frontend.chat.conversation import (
+    RESULT_ADDENDUM,
+    Call,
+    Conversation,
+    Json,
+    Message,
+    Role,
+    join_parts,
+)
 from mk_frontend.chat.toolbox import Tool, Toolbox
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
@@ -87,7 +94,7 @@ def _answer(blocks: list[Json], tools: Toolbox) -> Message:
     for block in blocks:
         kind = block.get("type")
         if kind == "tool_use":
-            arguments = fields.arguments(block.get("input"))
+            arguments = block.get("input")
             calls.append(Call(optional(block, "id", str), string(block, "name"), arguments))
         elif kind in ("thinking", "redacted_thinking"):
             thoughts.append(string(block, "thinking"))
@@ -97,18 +104,15 @@ def _answer(blocks: list[Json], tools: Toolbox) -> Message:
 
 
 def _results_and_text(role: Role, blocks: list[Json], tools: Toolbox) -> Iterator[Message]:
-    results, texts, reminders = [], [], []
+    results, addenda, texts = [], [], []
     for block in blocks:
         if block.get("type") == "tool_result":
             results.append(_result(block, tools))
-        elif (text := part_text(block, tools)).lstrip().startswith("<system-reminder>") and results:
-            reminders.append(text)
+        elif RESULT_ADDENDUM.match(text := part_text(block, tools)) and results:
+            addenda.append(Message(role, text))
         else:
             texts.append(text)
-    if reminders:
-        # As a user's turn, Claude Code's reminder would make Qwen3 drop all its earlier thinking.
-        results[-1].text = join_parts([results[-1].text, *reminders])
-    yield from results
+    yield from results + addenda
     if any(texts) or not results:
         yield Message(role, join_parts(texts))
 

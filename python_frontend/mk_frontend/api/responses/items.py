@@ -11,8 +11,8 @@ from sglang.srt.entrypoints.openai.responses_adapters import (
 )
 
 from mk_frontend.api.responses.tools import Origin
-from mk_frontend.chat.answer import Block, parse_arguments
-from mk_frontend.chat.conversation import Json
+from mk_frontend.chat.answer import Block
+from mk_frontend.chat.conversation import Json, parse_arguments
 
 Event = tuple[str, Json]
 """Its type after `response.`, and the fields that are particular to it."""
@@ -126,7 +126,7 @@ class CustomCall(FunctionCall):
     _arrived = _decoded = _sent = 0
 
     def fields(self, text: str) -> Json:
-        given = {"call_id": self.block.id, "input": self._input(text)}
+        given = {"call_id": self.block.id, "input": decode_custom_tool_input(text)}
         return {"type": "custom_tool_call"} | given | self._names
 
     def grown(self, text: str) -> list[Event]:
@@ -138,13 +138,10 @@ class CustomCall(FunctionCall):
         return self._rest_of(decode_custom_tool_input_prefix(self.block.text))
 
     def closed(self, text: str) -> list[Event]:
-        whole = self._input(text)
-        return [*self._rest_of(whole), ("custom_tool_call_input.done", {"input": whole})]
-
-    def _input(self, text: str) -> str:
-        if parse_arguments(text):
-            return decode_custom_tool_input(text)
-        return decode_custom_tool_input_prefix(text) or text
+        """Arguments that were cut off stay as they are, so that no client can run half an input."""
+        whole = decode_custom_tool_input(text)
+        rest = self._rest_of(whole if self.block.is_closed else "")
+        return [*rest, ("custom_tool_call_input.done", {"input": whole})]
 
     def _rest_of(self, decoded: str) -> list[Event]:
         delta, self._sent = decoded[self._sent :], max(self._sent, len(decoded))

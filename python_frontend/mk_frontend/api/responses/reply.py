@@ -4,10 +4,9 @@ import itertools
 import time
 from typing import Any
 
-import orjson
-
 from mk_frontend.api.fields import optional
 from mk_frontend.api.generation import Reply, Step, event
+from mk_frontend.api.logprobs import serialised
 from mk_frontend.api.model import Turn
 from mk_frontend.api.responses import items
 from mk_frontend.api.responses.request import includes
@@ -16,7 +15,7 @@ from mk_frontend.chat.answer import Block
 from mk_frontend.chat.conversation import Json
 
 _STATUSES = {"stop": "completed", "length": "incomplete", "abort": "failed"}
-_ECHOED = {
+_ECHOED: Json = {
     **dict.fromkeys(["instructions", "max_output_tokens", "previous_response_id", "temperature"]),
     **dict.fromkeys(["top_p", "user"]),
     "metadata": {},
@@ -52,7 +51,7 @@ class ResponsesReply(Reply):
             **dict.fromkeys(["usage", "error", "incomplete_details"]),
             "reasoning": {"effort": reasoning.get("effort"), "summary": None},
             # Serialised once, and here in a thread, since several events repeat them.
-            **{name: orjson.Fragment(orjson.dumps(value)) for name, value in echoed.items()},
+            **{name: serialised(value) for name, value in echoed.items()},
         }
         """As it stands. The store holds this very object."""
 

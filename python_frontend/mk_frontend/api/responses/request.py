@@ -91,6 +91,10 @@ def _message(item: Json, tools: ResponseTools) -> Message:
     kind, call_id = string(item, "type"), optional(item, "call_id", str)
     if kind in ("", "message"):
         return Message(role_of(item), text_of(item.get("content"), tools))
+    if kind == "agent_message":  # From one of Codex's sub-agents.
+        return Message(
+            "user", join_parts([string(item, "author"), text_of(item.get("content"), tools)])
+        )
     if kind == "reasoning":
         texts = (text_of(item.get(name), tools) for name in ("content", "summary"))
         reasoning = next(filter(None, texts), "") or _unpacked(string(item, "encrypted_content"))
@@ -98,20 +102,20 @@ def _message(item: Json, tools: ResponseTools) -> Message:
     if kind in ("function_call", "custom_tool_call"):
         name = qualified(string(item, "namespace"), string(item, "name"))
         if kind == "function_call":
-            arguments = fields.arguments(item.get("arguments"))
+            arguments = item.get("arguments")
         else:
             arguments = {CUSTOM_TOOL_INPUT_KEY: string(item, "input")}
         return Message("assistant", calls=[Call(call_id, name, arguments)])
     if kind in ("function_call_output", "custom_tool_call_output"):
         return Message("tool", text_of(item.get("output"), tools), call_id=call_id)
     if kind == "tool_search_call":
-        search = Call(call_id, "tool_search", fields.arguments(item.get("arguments")))
+        search = Call(call_id, "tool_search", item.get("arguments"))
         return Message("assistant", calls=[search])
     if kind in ("tool_search_output", "additional_tools"):
         names = [name for tool in objects(item, "tools") for name in tools.add(tool, deferred=True)]
         found = join_parts(map(tools.load, names)) or "No tools were found."
         return Message("system" if kind == "additional_tools" else "tool", found, call_id=call_id)
-    if kind.endswith(("_call_output", "_approval_response")) or kind == "compaction":
+    if kind.endswith(("_call_output", "_approval_response", "_update")) or "compaction" in kind:
         return Message("user", hosted_item(item))
     if kind.endswith("_call") or kind.startswith("mcp_"):
         return Message("assistant", hosted_item(item))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from http import HTTPStatus
 
+import msgspec
 import orjson
 from starlette.exceptions import HTTPException
 
@@ -16,7 +17,7 @@ class Stored:
     """Its input, with that of the responses before it."""
 
     def history(self) -> list[Json]:
-        return self.items + orjson.loads(orjson.dumps(self.response["output"]))
+        return self.items + msgspec.json.decode(orjson.dumps(self.response["output"]))
 
 
 class Store:

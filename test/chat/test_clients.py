@@ -1,13 +1,17 @@
 """The three chat routes with the real clients. Random weights call no tools, so a script speaks."""
 
+import contextlib
 import json
 
 import anthropic
 import pytest
+from openai import NotFoundError
 from tokenizers import Tokenizer
 
 from support.north_answers import THOUGHT, action, text
-from support.servers import run, serving
+from support.servers import run, serving, wait_until
+
+pytestmark = pytest.mark.slow
 
 COMMAND = {"type": "object", "properties": {"cmd": {"type": "string"}}, "required": ["cmd"]}
 RUN = {"name": "run", "description": "Run a command."}
@@ -35,6 +39,14 @@ class Model:
     def will_say(self, output):
         (self.folder / "answer.txt").write_text(output)
 
+    @contextlib.contextmanager
+    def holding_back(self):
+        (self.folder / "hold").touch()
+        try:
+            yield
+        finally:
+            (self.folder / "hold").unlink()
+
     @property
     def prompt(self):
         return (self.folder / "prompt.txt").read_text()
@@ -58,6 +70,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(model):
     flags = ["--load-format", "dummy", "--served-model-name", "north", "--enable-response-store"]
+    flags += ["--incremental-streaming-output"]  # The other servers' outputs are cumulative.
     log = model.folder / "log"
     with serving(model.folder, log, *flags, module="support.scripted_server") as server:
         yield server
@@ -238,6 +251,54 @@ def test_a_stored_response_carries_its_conversation(model, openai):
     openai.responses.create(model="north", input="And now?", previous_response_id=first.id)
     assert QUESTION["content"] in model.prompt
     assert LAST_TURN in model.prompt
+
+
+def test_a_background_response_is_retrieved_or_cancelled(model, openai):
+    model.will_say(LAST_TURN)
+    with model.holding_back():
+        kept, dropped = (openai.responses.create(input="Hi", background=True) for _ in range(2))
+        assert (kept.status, openai.responses.cancel(dropped.id).status) == ("queued", "cancelled")
+    wait_until(lambda: openai.responses.retrieve(kept.id).status == "completed")
+    assert openai.responses.retrieve(kept.id).output_text == "One file."
+    assert openai.responses.retrieve(dropped.id).status == "cancelled"
+    with pytest.raises(NotFoundError):
+        openai.responses.retrieve(openai.responses.create(input="Hi", store=False).id)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/chat/completions", {"messages": [QUESTION], "n": 2}),
+        ("/v1/chat/completions", {"messages": [QUESTION], "regex": "a+"}),
+        ("/v1/responses", RESPONSES | {"input": "Hi", "tool_choice": "required"}),
+        ("/v1/messages", MESSAGES | {"messages": [QUESTION]}),
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/generate", {"text": "Hi"}),
+    ],
+)
+def test_a_stream_gets_its_headers_before_its_first_token(model, server, route, body):
+    model.will_say(LAST_TURN)
+    with model.holding_back():
+        response = server.post(route, body | {"stream": True}, stream=True)
+        assert response.status_code == 200
+    assert response.text.count("data: ") > 9 and '"error":{' not in response.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_only_a_schema_that_becomes_a_grammar_has_to_compile(model, server, stream):
+    model.will_say(LAST_TURN)
+    broken = {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}
+    body = {"input": "Hi", "stream": stream, "tools": [RUN | {"parameters": broken}]}
+    assert server.post("/v1/responses", body).ok
+    assert server.post("/v1/responses", body | {"tool_choice": "required"}).status_code == 400
+
+
+def test_claude_codes_usual_request_leaves_no_line_in_the_log(model, server):
+    model.will_say(LAST_TURN)
+    logged = len(server.log.read_text())
+    usual = {"thinking": {"type": "adaptive", "display": "omitted"}, "betas": ["any"]}
+    assert server.post("/v1/messages", MESSAGES | usual | {"messages": [QUESTION]}).ok
+    assert all("HTTP/1.1" in line for line in server.log.read_text()[logged:].splitlines())
 
 
 def test_json_mode_is_announced_and_a_null_stream_is_no_stream(model, server):
