@@ -68,13 +68,9 @@ class Bench:
         self._processes = server_processes(info["pid"])
         # The stream repeats a letter, so that each token has text, and so an event.
         letter = server.ask("/tokenize", {"prompt": "a"})["tokens"][-1]
-        stream = {
-            "model": info["served_model_name"],
-            "prompt": "a",
-            "stream": True,
-            "temperature": 0,
-        }
-        stream |= {"max_tokens": info["context_length"] // 4, "logit_bias": {letter: 100}}
+        stream = {"model": info["served_model_name"], "prompt": "a", "stream": True}
+        stream |= {"max_tokens": info["context_length"] // 4, "temperature": 0}
+        stream |= {"logit_bias": {letter: 100}}
         self._stream = json.dumps(stream).encode()
 
     def measure(self, case: Case) -> Json:

@@ -100,9 +100,11 @@ def _post(server_args: ServerArgs, route: str, body: Mapping[str, Any]) -> None:
 
 
 def _announce(server_args: ServerArgs, info: Mapping[str, Any]) -> None:
+    host_tokens = info.get("host_kv_tokens")
+    in_host = f" and {host_tokens:,} more in host memory" if host_tokens else ""
     print(
         f"Ready at {server_args.url()}: {info['decode_backend']} decode on {info['device']}, "
-        f"KV for {info['max_total_num_tokens']:,} tokens, "
+        f"KV for {info['max_total_num_tokens']:,} tokens{in_host}, "
         f"context of {info['context_length']:,}.",
         flush=True,
     )

@@ -46,6 +46,7 @@ def test_a_prompt_comes_back_within_its_salt_until_a_flush(server):
         640,
         {"device": 0, "host": 640},
     )
+    assert re.findall('cache_source="(.*?)"', server.get("/metrics").text) == ["total"]
     wait_until(lambda: metric(server, "mk:host_cache_hit_rate") > 0)
     wait_until(lambda: metric(server, "sglang:hicache_host_used_tokens") == 640 + 640 + 960)
     assert metric(server, "sglang:hicache_host_total_tokens") == 4096

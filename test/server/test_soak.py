@@ -112,3 +112,15 @@ def test_the_gpus_memory_is_followed(soak, monkeypatch):
     for _ in range(9):
         log.sample()
     assert log.thirds() == {"GPU": [900, 1000, 1100]}
+
+
+def test_the_benchmark_of_large_requests_finds_a_stall(tmp_path):
+    output = tmp_path / "rows.json"
+    with faulty_server(write_model(tmp_path)) as server:
+        server.order("HTTP stall")
+        flags = ["--url", server.url, "--output", output, "--only", "1.2 million"]
+        finished = run("benchmark.large_requests", *flags)
+    small, emoji = json.loads(output.read_text())
+    assert (small["status"], emoji["status"]) == (200, 400)
+    assert min(emoji["stall_ms"], emoji["gap_ms"]) > 400
+    assert "FAIL" in finished.stderr

@@ -62,6 +62,13 @@ def test_drafts_change_no_answer(smol, on_cpu):
         assert logprobs(answer) == pytest.approx(logprobs(expected), abs=1e-3)
 
 
+def test_meta_info_accounts_for_every_drafted_token(on_cpu):
+    meta = ask(on_cpu, {})["meta_info"]
+    steps, correct = meta["spec_verify_ct"], meta["spec_num_correct_drafts"]
+    assert 1 + steps + correct == meta["completion_tokens"]
+    assert sum(meta["spec_correct_drafts_histogram"]) == steps
+
+
 def test_the_perplexity_benchmark(smol):
     report = json.loads(run("benchmark.perplexity", "--url", smol.url, "--pieces", 1).stdout)
     assert all(part["tokens"] > 500 and 2 < part["perplexity"] < 60 for part in report.values())

@@ -12,7 +12,7 @@ from sglang.srt.utils.json_response import orjson_response
 from mk_frontend import tokenizer as tokens
 from mk_frontend.http.offload import offload
 from mk_frontend.http.refusals import check_text_size, error_response
-from mk_frontend.http.validation import check_ids
+from mk_frontend.http.validation import pack_ids
 
 
 class _Prompt(msgspec.Struct):
@@ -40,7 +40,7 @@ async def detokenize(body: DetokenizeRequest) -> Response:
 
     def decode(manager: Any) -> list[str]:
         for ids in rows:
-            check_ids("tokens", ids, manager.model_config.vocab_size)
+            pack_ids("tokens", ids, manager.model_config.vocab_size)
         return tokens.decode(manager.tokenizer, rows, body.skip_special_tokens)
 
     try:

@@ -8,11 +8,13 @@ Fields are refused unless they are listed here, so that none is ever ignored.
 import dataclasses
 import math
 import reprlib
+from array import array
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
+import numpy as np
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.sampling.sampling_params import MAX_STOP_REGEX_COUNT, MAX_STOP_REGEX_LEN
@@ -126,17 +128,16 @@ def check_client_request(request: Any, sequences: int, most_open: int) -> None:
         raise ValueError(f"rid may not begin with {HEALTH_CHECK_RID_PREFIX}.")
 
 
-def check_tokens(request: Any, prompt: Sequence[int], vocab_size: int) -> None:
-    """Check a single, tokenised prompt against the model."""
-    if not prompt:
+def check_tokens(request: Any, prompt_length: int, vocab_size: int) -> None:
+    """Check the fields of a single, tokenised request against the model."""
+    if not prompt_length:
         raise ValueError("The prompt (text or input_ids) is empty.")
-    check_ids("input_ids (the prompt)", prompt, vocab_size)
     most = min(MAX_TOP_LOGPROBS, vocab_size)
     _check_range("top_logprobs_num (top_logprobs, logprobs)", request.top_logprobs_num, 0, most)
-    check_ids("token_ids_logprob", request.token_ids_logprob or (), vocab_size)
+    pack_ids("token_ids_logprob", request.token_ids_logprob or (), vocab_size)
     if len(request.token_ids_logprob or ()) > MAX_SCORED_TOKENS:
         raise ValueError(f"token_ids_logprob may hold at most {MAX_SCORED_TOKENS} tokens.")
-    _check_range("logprob_start_len", request.logprob_start_len, -1, len(prompt))
+    _check_range("logprob_start_len", request.logprob_start_len, -1, prompt_length)
 
 
 def check_stop_tokens(with_end_of_sequence: set[int]) -> None:
@@ -195,13 +196,14 @@ def _check_names(name: str, value: object) -> None:
         raise ValueError(f"{name} may have at most {limits.MAX_NAME_LENGTH} characters.")
 
 
-def check_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
-    with suppress(msgspec.ValidationError):  # The loop is slow, so it only looks for the culprit.
-        msgspec.convert(ids, list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]])
-        return
-    for token in ids:
-        if type(token) is not int or not 0 <= token < vocab_size:
-            raise ValueError(f"{name} holds {token!r}, but ids run from 0 to {vocab_size - 1}.")
+def pack_ids(name: str, ids: Sequence[int], vocab_size: int) -> array:
+    """Checks them in the one pass that packs them, since a long prompt waits for it."""
+    with suppress(TypeError, OverflowError):
+        unsigned = array("Q", ids)  # Python packs these twice as fast as signed ones.
+        if np.frombuffer(unsigned, np.uint64).max(initial=0) < vocab_size:
+            return array("q", unsigned.tobytes())
+    wrong = next(each for each in ids if type(each) is not int or not 0 <= each < vocab_size)
+    raise ValueError(f"{name} holds {wrong!r}, but ids run from 0 to {vocab_size - 1}.")
 
 
 def _check_range(name: str, value: object, least: int, most: int) -> None:

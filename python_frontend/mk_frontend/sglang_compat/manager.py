@@ -2,15 +2,13 @@
 
 import asyncio
 import weakref
-from array import array
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import BackgroundTasks
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.managers.io_struct import AbortReq, HealthCheckOutput
-from sglang.srt.managers.tokenizer_manager import ServerStatus
 from sglang.srt.sampling.sampling_params import (
     REQUEST_REASONING_END_TOKEN_IDS_KEY,
     REQUEST_REASONING_IN_GRAMMAR_KEY,
@@ -24,12 +22,13 @@ from mk_frontend.http.request_size import RequestSize
 from mk_frontend.http.streams import Outcome, outcome_of
 from mk_frontend.limits import GRAMMAR_PARAMETERS
 from mk_frontend.sglang_compat.batches import BatchingManager
+from mk_frontend.sglang_compat.reports import ReportingManager
 from mk_frontend.sglang_compat.tokenizer_loader import install_tokenizer_loader
 
 READ_CUSTOM_PARAMS = (REQUEST_REASONING_END_TOKEN_IDS_KEY, REQUEST_REASONING_IN_GRAMMAR_KEY)
 
 
-class CheckedManager(BatchingManager):
+class CheckedManager(BatchingManager, ReportingManager):
     context_len: int
     preferred_sampling_params: dict[str, Any] | None
 
@@ -48,9 +47,6 @@ class CheckedManager(BatchingManager):
         super().init_tokenizer_and_processor()
         # We apply these ourselves, before the checks.
         self._preferred, self.preferred_sampling_params = self.preferred_sampling_params or {}, None
-        if self.tokenizer is not None:
-            each = [[token] for token in range(self.model_config.vocab_size)]
-            self._token_texts = tokenizer.decode(self.tokenizer, each, skip_special_tokens=False)
 
     def init_request_dispatcher(self) -> None:
         super().init_request_dispatcher()
@@ -59,29 +55,6 @@ class CheckedManager(BatchingManager):
         dispatcher = TypeBasedDispatcher([(HealthCheckOutput, self._accept_compiled)])
         dispatcher += self._result_dispatcher
         self._result_dispatcher: TypeBasedDispatcher = dispatcher
-
-    def mark_ready(self) -> None:
-        self.server_status = ServerStatus.Up
-
-    async def continue_generation(self, obj: Any) -> None:
-        await super().continue_generation(obj)
-        self._forget_failed_probe()
-
-    async def _handle_batch_output(self, outputs: Any) -> None:
-        self._forget_failed_probe()
-        await super()._handle_batch_output(outputs)
-
-    def _forget_failed_probe(self) -> None:
-        """After a health probe times out, SGLang fails /ready until another probe succeeds."""
-        if self.server_status is ServerStatus.UnHealthy:
-            self.mark_ready()
-
-    def detokenize_logprob_tokens(
-        self, logprobs: Sequence[float], ids: Sequence[int], with_text: bool
-    ) -> list[tuple[float, int, str | None]]:
-        """SGLang decodes each token anew, on the event loop."""
-        texts = [self._token_texts[token] for token in ids] if with_text else [None] * len(ids)
-        return list(zip(logprobs, ids, texts, strict=False))
 
     def close(self) -> None:
         # Left to the garbage collector, a context with open sockets keeps Python from exiting.
@@ -158,11 +131,10 @@ class CheckedManager(BatchingManager):
         wanted = obj.sampling_params.get("max_new_tokens")
         refusals.check_context(len(input_ids or ()), wanted, self.context_len)
         super()._validate_one_request(obj, input_ids)
-        validation.check_tokens(obj, input_ids, self.model_config.vocab_size)
+        validation.check_tokens(obj, len(input_ids), self.model_config.vocab_size)
 
     def _create_tokenized_object(self, obj: Any, text: Any, ids: Any, *args: Any) -> Any:
-        # Python packs unsigned numbers twice as fast, and the ids are known to be in range.
-        packed = array("q", array("Q", ids).tobytes())
+        packed = validation.pack_ids("input_ids (the prompt)", ids, self.model_config.vocab_size)
         tokenized = super()._create_tokenized_object(obj, None, packed, *args)
         if size := getattr(obj, "size", None):
             size.add(tokenized, 1, obj.return_prompt_token_ids)

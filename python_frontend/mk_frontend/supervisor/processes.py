@@ -108,6 +108,7 @@ class Processes:
         their_watchdog.stop()
 
         (self.scheduler_info,) = started.scheduler_infos
+        manager.report_drafts(self.scheduler_info.get("speculative_num_draft_tokens"))
         is_fast = self.scheduler_info["decode_backend"] == "megakernel"
         timeout = self._settings["watchdog_timeout"] = self._settings.get("watchdog_timeout") or (
             MEGAKERNEL_WATCHDOG_SECONDS if is_fast else EAGER_WATCHDOG_SECONDS
