@@ -34,6 +34,7 @@ from mk_runtime.sizes import MAX_COLUMNS, MAX_POSITIONS
 
 NORTH = Path(__file__).parent.parent / "test" / "data" / "north-mini-code.json"
 SETTLING_STEPS = 16
+KV_DTYPES = {"auto": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn}
 
 
 def measure(kernel: Megakernel, case: Case, steps: int, positions: int) -> dict[str, Any]:
@@ -56,7 +57,8 @@ def measure(kernel: Megakernel, case: Case, steps: int, positions: int) -> dict[
     seconds = start.elapsed_time(end) / 1e3 / steps
     layers, experts = kernel.expert_usage().get(columns, (1, 0))
     contexts = [context + (SETTLING_STEPS + steps // 2) * positions for context in case.contexts]
-    fastest = step_bytes(spec, contexts, experts / layers) / BANDWIDTH
+    kv_bytes = kernel.pools.groups[0].dtype.itemsize
+    fastest = step_bytes(spec, contexts, experts / layers, kv_bytes) / BANDWIDTH
     return {
         "case": case.name,
         "batch": batch,
@@ -89,7 +91,7 @@ def build(args: argparse.Namespace) -> Megakernel:
     return Megakernel(
         spec,
         dummy_weights(spec, torch.bfloat16, device),
-        random_pools(spec, pages, torch.bfloat16, device),
+        random_pools(spec, pages, KV_DTYPES[args.kv_cache_dtype], device),
         max(max(case.contexts) for case in args.cases) + steps,
         max(len(case.contexts) for case in args.cases) * max(args.positions),
         max_positions=max(args.positions),
@@ -103,6 +105,7 @@ def main() -> None:
     add = parser.add_argument
     add("--config", type=Path, default=NORTH, help="a model's config.json (default: North's)")
     add("--quantization", choices=["fp8"], help="as for the server")
+    add("--kv-cache-dtype", choices=KV_DTYPES, default="auto", help="as for the server")
     add("--cases", type=parse_cases, default=TABLE, help=f"default: {TABLE}")
     add("--steps", type=int, default=256, help="steps to time in each case (default: 256)")
     drafts = range(1, MAX_POSITIONS + 1)
@@ -115,8 +118,6 @@ def main() -> None:
         parser.error("--steps must be positive")
     if any(len(case.contexts) * max(args.positions) > MAX_COLUMNS for case in args.cases):
         parser.error(f"--cases: a batch has at most {MAX_COLUMNS} rows times positions")
-    if args.trace and args.positions != [1]:
-        parser.error("--trace records steps of one position")
     for folder in args.trace, args.output and args.output.parent:
         if folder and not folder.is_dir():
             parser.error(f"{folder} is not a folder")
@@ -130,8 +131,9 @@ def main() -> None:
         rows.append(measure(kernel, case, args.steps, positions))
         print(json.dumps(rows[-1]), flush=True)
         if args.trace:
-            timeline = Timeline.record(kernel, len(case.contexts))
-            timeline.write_trace(args.trace / f"{case.name}.json")
+            timeline = Timeline.record(kernel, len(case.contexts), positions)
+            suffix = f"-{positions}-positions" if positions > 1 else ""
+            timeline.write_trace(args.trace / f"{case.name}{suffix}.json")
             print(timeline.table(), flush=True)
     if args.output:
         card = torch.cuda.get_device_name()

@@ -10,9 +10,12 @@
 namespace mk {
 
 constexpr int kLineBytes = kLineValues * sizeof(bf16);
+constexpr int kKvHeadBytes = kHeadSize * (kFp8Kv ? 1 : 2);
+constexpr int kTokensPerLine = kKvHeadBytes < kLineBytes ? kLineBytes / kKvHeadBytes : 1;
 
 struct TensorMaps {
-  // [line of a head][row of the pool][value]. A box is one page of one head.
+  // [line of a head][row of the pool][value]. A box is one page of one head. Heads shorter than a
+  // line share one with the next token's.
   CUtensorMap pools[kCacheGroups];
   // [any line among the weights][8 rows from there on][value]: one map for all matrices of a row
   // length. CUDA documents only nested strides. These overlap, which the copy engine accepts.

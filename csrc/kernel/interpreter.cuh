@@ -13,8 +13,6 @@
 
 namespace mk {
 
-MK_DEVICE bool is_product(Op op) { return op >= Op::kQkv; }
-
 MK_DEVICE void run_planner(const Step& step, unsigned active) {
   Planner planner{step, active};
   const Task* tasks = step.tasks + blockIdx.x * step.tasks_per_sm;
@@ -105,9 +103,9 @@ MK_DEVICE void run_stager(const Step& step) {
   });
 }
 
-MK_DEVICE void run_consumer(const Step& step) {
-  Consumer consumer{step};
-  consumer.jobs.await_filled(shared().job_planned);
+MK_DEVICE void run_consumer(const Step& step, int warp) {
+  Consumer consumer{step, warp};
+  consumer.await_job();
   for (; consumer.job().op != Op::kEnd; consumer.next_job()) {
     const Op op = consumer.job().op;
     if (is_product(op)) {
@@ -156,6 +154,7 @@ MK_DEVICE void set_up_barriers() {
   const int i = threadIdx.x;
   if (i < kJobs) {
     ptx::init(s.job_planned[i], 1);
+    ptx::init(s.job_scaled[i], 1);
     ptx::init(s.job_computed[i], kConsumerWarps);
     ptx::init(s.job_free[i], 3);  // producer, stager and storer
   }
@@ -173,7 +172,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
        i += blockDim.x * gridDim.x)
     reinterpret_cast<uint4*>(step.next_bank)[i] = {};
   set_up_barriers();
-  if (threadIdx.x < kRowBytes / sizeof(uint4))
+  if (threadIdx.x < sizeof(Workspace::zeros) / sizeof(uint4))
     reinterpret_cast<uint4*>(shared().zeros)[threadIdx.x] = {};
   if (threadIdx.x < kColumns) shared().position[threadIdx.x] = position;
   if (threadIdx.x < kHeadSize / 2) shared().rope_frequencies[threadIdx.x] = frequency;
@@ -183,7 +182,8 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
   timeline::calibrate(step, 0);
   __syncthreads();
 
-  switch (from_lane(warp_id(), 0)) {  // the shuffle shows the compiler that warps stay whole
+  const int warp = from_lane(warp_id(), 0);  // the shuffle shows the compiler that warps stay whole
+  switch (warp) {
     case kPlanner:
       run_planner(step, active);
       break;
@@ -197,7 +197,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
       run_storer(step);
       break;
     default:
-      run_consumer(step);
+      run_consumer(step, warp);
   }
   timeline::calibrate(step, 1);
 }

@@ -37,6 +37,7 @@ struct Range {
 // Where one layer's keys and values lie in their pool, in rows of one head's width.
 struct KvPlace {
   int pool, key_row, value_row;
+  float key_scale, value_scale;  // an FP8 cache stores them divided by these
 };
 
 struct Job {
@@ -51,7 +52,7 @@ struct Job {
   union {
     struct {
       Product product;
-      int tile_rows[kMaxTiles];
+      alignas(8) int tile_rows[kMaxTiles];
     };
     struct {
       PageRun pages;
@@ -61,6 +62,10 @@ struct Job {
     Range lines;   // of the weights, to prefetch
   };
   unsigned words[32];  // one for each lane; the operation gives them their meaning
+  alignas(16) float row_scales[kHasFp8 ? kMaxTiles : 1][kTileRows];  // of FP8 weights
 };
+
+MK_DEVICE bool is_product(Op op) { return op >= Op::kQkv; }
+MK_DEVICE bool is_fp8(const Matrix& weights) { return kHasFp8 && weights.scales != nullptr; }
 
 }  // namespace mk

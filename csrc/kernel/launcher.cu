@@ -26,7 +26,7 @@ struct Launcher {
 using Sizes = std::array<cuuint32_t, 2>;
 
 // The innermost dimension is one line. The arguments describe the other two.
-cudaError_t make_map(CUtensorMap& map, const bf16* base, Sizes sizes, Sizes strides, Sizes box) {
+cudaError_t make_map(CUtensorMap& map, const void* base, Sizes sizes, Sizes strides, Sizes box) {
   if (sizes[0] == 0) return cudaSuccess;  // a pool without layers
   void* encode;
   if (auto error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000,
@@ -36,18 +36,19 @@ cudaError_t make_map(CUtensorMap& map, const bf16* base, Sizes sizes, Sizes stri
                    byte_strides[] = {strides[0], strides[1]};
   const cuuint32_t box_sizes[] = {kLineValues, box[0], box[1]}, steps[] = {1, 1, 1};
   const CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encode)(
-      &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, const_cast<bf16*>(base), all_sizes, byte_strides,
+      &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, const_cast<void*>(base), all_sizes, byte_strides,
       box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t make_maps(TensorMaps& maps, const Step& step) {
-  constexpr cuuint32_t kHeadLines = kHeadSize / kLineValues;
+  constexpr cuuint32_t kHeadLines = kKvHeadBytes * kTokensPerLine / kLineBytes;
   for (int group = 0; group < kCacheGroups; ++group) {
-    const cuuint32_t rows = step.pools[group].rows;
+    const cuuint32_t rows = step.pools[group].rows / kTokensPerLine;
     if (auto error = make_map(maps.pools[group], step.pools[group].base, {rows, kHeadLines},
-                              {kHeadLines * kLineBytes, kLineBytes}, {kPageTokens, kHeadLines}))
+                              {kHeadLines * kLineBytes, kLineBytes},
+                              {kPageTokens / kTokensPerLine, kHeadLines}))
       return error;
   }
   for (int i = 0; i < kWeightMaps; ++i)

@@ -52,11 +52,22 @@ MK_DEVICE void plan_projection(Planner& planner, Matrix weights, Source source) 
 template <class Format>
 MK_DEVICE void stream_as(Producer& producer, const Job& job) {
   const Matrix weights = job.product.weights;
+  const CUtensorMap& map = producer.maps.weights[weights.map];
   const int tiles = job.product.tiles;
-  for (int start = 0; start < weights.depth; start += weights.chunk)
-    for (int tile = 0; tile < tiles; tile += 2)
-      Format::stream_pair(producer, weights, job.tile_rows + tile,
-                          start * Format::kValueBytes / kLineBytes, tile + 1 == tiles);
+  const unsigned row_lines = unsigned(weights.depth) * Format::kValueBytes / kLineBytes,
+                 chunk_lines = unsigned(weights.chunk) * Format::kValueBytes / kLineBytes;
+  int line = weights.first_line;
+#pragma unroll 1
+  do {
+    int tile = 0;
+#pragma unroll 1
+    do {
+      const int2 rows = *reinterpret_cast<const int2*>(job.tile_rows + tile);
+      Format::stream_pair(producer, map,
+                          {int(line + rows.x * row_lines), int(line + rows.y * row_lines)},
+                          kTileRows * chunk_lines * kLineBytes, tile + 1 == tiles);
+    } while ((tile += 2) < tiles);
+  } while ((line += chunk_lines) != weights.first_line + row_lines);
 }
 
 MK_DEVICE void stream(Producer& producer, const Job& job) {
@@ -71,18 +82,28 @@ MK_DEVICE int row_in_piece(unsigned columns, int column) {
   return __popc(columns & ((1u << column) - 1));
 }
 
+MK_DEVICE unsigned columns_of(const Job& job) { return kColumns > 1 ? job.columns : 1; }
+
 MK_DEVICE void stage(Stager& stager, const Job& job, bool needs_rms) {
-  const unsigned columns = job.columns;
+  const unsigned columns = columns_of(job);
   const int depth = job.product.weights.depth, chunk = job.product.weights.chunk;
   const int rows = __popc(columns), row_bytes = chunk * sizeof(bf16);
-  const int own_row = row_in_piece(columns, lane_id());
-  const bf16* from = job.product.input + lane_id() * depth;
-  for (int start = 0; start < depth; start += chunk) {
+  const bf16* from = job.product.input;
+#pragma unroll 1
+  for (int left = depth; left > 0; left -= chunk, from += chunk) {
     stager.stage(rows, rows * row_bytes, [&](Piece piece, Barrier& landed) {
-      if (columns >> lane_id() & 1)
-        ptx::copy_bulk(piece.row(own_row), from + start, row_bytes, landed);
+      const auto copy = [&](int row, int column) {
+        ptx::copy_bulk(piece.row(row), from + column * depth, row_bytes, landed);
+      };
+      if (rows == kColumns) {
+        if (ptx::elect_one())
+#pragma unroll
+          for (int column = 0; column < kColumns; ++column) copy(column, column);
+      } else if (columns >> lane_id() & 1) {
+        copy(row_in_piece(columns, lane_id()), lane_id());
+      }
       // Only the epilogue needs the RMS, so it is summed while the last piece is being copied.
-      if (needs_rms && start + chunk == depth) norm::measure(stager.step);
+      if (needs_rms && left == chunk) norm::measure(stager.step);
     });
   }
 }
@@ -91,69 +112,104 @@ MK_DEVICE unsigned group_of(unsigned columns, int group) {
   return columns >> group * kGroupColumns & 0xff;
 }
 
-using Inputs = uint4[kGroups][kBlocksPerWarp];
 using TileSums = float4[kTilePairs][kGroups];
 
-template <class Format>
-MK_DEVICE void load_inputs(Consumer& consumer, Inputs& inputs, unsigned columns) {
+template <class Format, int kBlocks>
+MK_DEVICE void load_inputs(Consumer& consumer, uint4 (&inputs)[kGroups][kBlocks],
+                           unsigned columns) {
   const Piece piece = consumer.take_piece();
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     if (kGroups > 1 && group_of(columns, group) == 0) continue;
-    const int column = group * kGroupColumns + Format::column_of_lane();
+    const int column = kColumns > 1 ? group * kGroupColumns + Format::column_of_lane() : 0;
     const char* row =
         columns >> column & 1 ? piece.row(row_in_piece(columns, column)) : shared().zeros;
 #pragma unroll
-    for (int i = 0; i < kBlocksPerWarp; ++i)
+    for (int i = 0; i < kBlocks; ++i)
       inputs[group][i] = Format::load_block(reinterpret_cast<const bf16*>(row) +
-                                            warp_id() * kBlock + i * kBlockStride);
+                                            consumer.warp * kBlock + i * kBlockStride);
   }
 }
 
-MK_DEVICE void scale_rows(float4 (&sums)[kGroups], float upper, float lower) {
+// `factor` turns the scale of a row into what its sums are multiplied by.
+template <class Factor>
+MK_DEVICE void scale_rows(TileSums& sums, const Job& job, int pairs, Factor factor) {
 #pragma unroll
-  for (float4& sum : sums) sum = {sum.x * upper, sum.y * upper, sum.z * lower, sum.w * lower};
-}
-
-// A lone tile, the last of an odd number, fills both halves of the mma.
-template <class Format>
-MK_DEVICE void multiply_pair(Consumer& consumer, float4 (&sums)[kGroups], const Inputs& inputs,
-                             int blocks, bool lone) {
-  const Format tiles(consumer, lone);
-  // The sums may hold other experts' terms, and there are no registers for a second set. So they
-  // are divided by these rows' scales before the products, and multiplied by them afterwards.
-  float2 scales;
-  if constexpr (Format::kScaled) {
-    scales = tiles.scales();
-    scale_rows(sums, __fdividef(1.f, scales.x), __fdividef(1.f, scales.y));
+  for (int pair = 0; pair < kTilePairs; ++pair) {
+    if (pair >= pairs) break;
+    const float upper = factor(job.row_scales[2 * pair][lane_id() / 4]),
+                lower = factor(job.row_scales[2 * pair + 1][lane_id() / 4]);
+#pragma unroll
+    for (float4& sum : sums[pair])
+      sum = {sum.x * upper, sum.y * upper, sum.z * lower, sum.w * lower};
   }
-  tiles.for_each_operand(blocks, [&](int block, int half, uint4 weights) {
-  // Groups without a column multiply zeros. That is quicker than branching around them.
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const uint4 both = inputs[group][block];
-      ptx::mma(sums[group], weights, half ? uint2{both.z, both.w} : uint2{both.x, both.y});
-    }
-  });
-  if constexpr (Format::kScaled) scale_rows(sums, scales.x, scales.y);
-  tiles.release(consumer);
 }
 
-template <class Format>
-MK_DEVICE void accumulate(Consumer& consumer, TileSums& sums, unsigned columns) {
-  const Product& product = consumer.job().product;
-  const int depth = product.weights.depth, chunk = product.weights.chunk, tiles = product.tiles;
-  const int blocks = (chunk / kBlock + kConsumerWarps - 1 - warp_id()) / kConsumerWarps;
-  for (int start = 0; start < depth; start += chunk) {
-    Inputs inputs = {};
+// The warp has `kBlocks` blocks of each chunk.
+template <class Format, int kBlocks>
+MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
+  const Job& job = consumer.job();
+  const unsigned columns = columns_of(job);
+  const int chunk = job.product.weights.chunk, tiles = job.product.tiles;
+  int left = job.product.weights.depth;
+#pragma unroll 1
+  do {
+    uint4 inputs[kGroups][kBlocks ? kBlocks : 1] = {};
     load_inputs<Format>(consumer, inputs, columns);
 #pragma unroll
     for (int pair = 0; pair < kTilePairs; ++pair) {
       if (pair > 0 && 2 * pair >= tiles) break;
-      multiply_pair<Format>(consumer, sums[pair], inputs, blocks, 2 * pair + 1 == tiles);
-      if (pair == 0) consumer.release_piece(__popc(columns));
+      const Format weights(consumer, 2 * pair + 1 == tiles);
+      const auto release = [&] {
+        weights.release(consumer);
+        if (pair == 0) consumer.release_piece(__popc(columns));
+      };
+      // Groups without a column multiply zeros. That is quicker than branching around them.
+      const auto use = [&](int block, int half, uint4 operand) {
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          const uint4 both = inputs[group][block];
+          ptx::mma(sums[pair][group], operand,
+                   half ? uint2{both.z, both.w} : uint2{both.x, both.y});
+        }
+      };
+      if constexpr (kBlocks == 0)
+        release();
+      else
+        weights.template for_each_operand<kBlocks>(consumer.warp, release, use);
     }
-  }
+  } while ((left -= chunk) > 0);
+}
+
+// Branches among the products would cost more than the products. So the loop is built once for each
+// number of blocks that the model's matrices can give a warp.
+template <class Format, int kBlocks = kMaxChunk / kBlockStride>
+MK_DEVICE void multiply_blocks(Consumer& consumer, TileSums& sums, int blocks) {
+  constexpr unsigned kCounts = Format::kScaled ? kFp8BlockCounts : kBf16BlockCounts;
+  constexpr bool kOccurs = kCounts >> kBlocks & 1, kHasFewer = kCounts % (1 << kBlocks);
+  if constexpr (kOccurs)
+    if (!kHasFewer || blocks == kBlocks) return multiply<Format, kBlocks>(consumer, sums);
+  if constexpr (kHasFewer) multiply_blocks<Format, kBlocks - 1>(consumer, sums, blocks);
+}
+
+// With `carried`, the sums hold other experts' terms, and there are no registers for a second set.
+// So they are divided by these rows' scales before the products, and multiplied by them afterwards.
+template <class Format>
+MK_DEVICE void accumulate(Consumer& consumer, TileSums& sums, bool carried) {
+  constexpr int kOwnedPairs = (kOwnedRows / kTileRows + 1) / 2;
+  const Job& job = consumer.job();
+  const bool carries = job.carries;
+  const int blocks =
+      (unsigned(job.product.weights.chunk) / kBlock + kConsumerWarps - 1 - consumer.warp) /
+      kConsumerWarps;
+  if constexpr (Format::kScaled)
+    if (carried)
+      scale_rows(sums, job, kOwnedPairs,
+                 [](float scale) { return ptx::reciprocal(scale) * (1 / Format::kGain); });
+  multiply_blocks<Format>(consumer, sums, blocks);
+  if constexpr (Format::kScaled)
+    scale_rows(sums, job, carries ? kOwnedPairs : kTilePairs,
+               [](float scale) { return scale * Format::kGain; });
 }
 
 // Adds the warps' sums for the first group of columns, and hands warp w the group's column w.
@@ -196,14 +252,13 @@ MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
   static_assert(kGroupColumns == kConsumerWarps);
   TileSums sums = {};
   unsigned columns = 0;
-  for (;; consumer.next_job()) {
-    const unsigned own = consumer.job().columns;
-    const bool carries = consumer.job().carries;
+  for (bool carried = false;; carried = true, consumer.next_job()) {
+    const bool carries = kExperts > 1 && consumer.job().carries;
+    columns |= columns_of(consumer.job());
     if (is_fp8(consumer.job().product.weights))
-      accumulate<Fp8>(consumer, sums, own);
+      accumulate<Fp8>(consumer, sums, carried);
     else
-      accumulate<Bf16>(consumer, sums, own);
-    columns |= own;
+      accumulate<Bf16>(consumer, sums, carried);
     if (!carries) break;
   }
   const Job& job = consumer.job();
@@ -211,7 +266,7 @@ MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
 #pragma unroll 1
   for (int group = 0; group < kGroups; ++group, drop_first_group(sums)) {
     if (group_of(columns, group) == 0) continue;
-    const int column = group * kGroupColumns + warp_id();
+    const int column = group * kGroupColumns + consumer.warp;
     const bool has_column = columns >> column & 1;
     const float2 total = add_across_warps(sums, has_column && has_rows);
     if (!has_column) continue;

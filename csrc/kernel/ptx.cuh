@@ -17,13 +17,6 @@ namespace ptx {
 
 MK_DEVICE unsigned address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
-// threadIdx.x, read so that the compiler cannot hoist what depends on it out of a loop.
-MK_DEVICE int reread_thread_index() {
-  int index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
 MK_DEVICE uint64_t nanoseconds() {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -35,10 +28,36 @@ MK_DEVICE float exp2(float x) {
   return x;
 }
 
+MK_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 MK_DEVICE unsigned pack_bf16(float low, float high) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// These two saturate, and keep a NaN.
+MK_DEVICE unsigned pack_fp16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+MK_DEVICE uint16_t pack_fp8(float low, float high) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+MK_DEVICE float2 unpack_fp16(unsigned pair) {
+  float2 both;
+  asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+      : "=f"(both.x), "=f"(both.y)
+      : "r"(pair));
+  return both;
 }
 
 // Barriers in shared memory.
@@ -130,6 +149,15 @@ MK_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed)
       : "memory");
 }
 
+// For one lane. It holds the barrier's phase open until the bytes have landed.
+MK_DEVICE void copy_16_bytes(void* to, const void* from, Barrier& landed) {
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16; cp.async.mbarrier.arrive.shared::cta.b64 [%2];" ::
+          "r"(address(to)),
+      "l"(from), "r"(address(&landed))
+      : "memory");
+}
+
 // Boxes are read once, so they are the first to leave L2.
 MK_DEVICE void copy_box(void* to, const CUtensorMap& map, int3 at, Barrier& landed) {
   asm volatile(
@@ -164,22 +192,44 @@ MK_DEVICE uint4 load_matrices_transposed(const void* row) {
   return m;
 }
 
-// Four E4M3 values as two pairs of BF16, exactly. Hopper has no instruction for it.
-MK_DEVICE uint2 widen_fp8(unsigned four) {
+// Four E4M3 values as two pairs of BF16, exactly, but divided by 2^120: the bits are only
+// moved, and the exponent's bias is 127 in place of 7. Hopper has no instruction that converts
+// them.
+MK_DEVICE uint2 shift_fp8_to_bf16(unsigned four) {
   const auto widen = [four](unsigned selector) {
     unsigned pair;  // each byte, extended by its sign
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "r"(selector));
-    // E4M3's exponent bias is 7 and BF16's is 127. Multiplying by 2^120 corrects subnormals too.
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(pair << 4 & 0x87f087f0), "r"(0x7b807b80));
-    return pair;
+    return pair << 4 & 0x87f087f0;
   };
   return {widen(0x9180), widen(0xb3a2)};
+}
+
+MK_DEVICE uint2 widen_fp8_to_fp16(unsigned four) {
+  uint2 pairs;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;"
+      " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(four));
+  return pairs;
+}
+
+// Of an 8 x 8 matrix, in which lane i holds columns 2 (i % 4) and the next of row i / 4.
+MK_DEVICE unsigned transpose(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // c[16 x 8] += a[16 x 16] b[16 x 8]. Lane i holds columns 2 (i % 4) and the next of c: row i / 4
 // in x and y, and row 8 + i / 4 in z and w. Rows 0-7 of a are in x and z, and the rest in y and w.
 MK_DEVICE void mma(float4& c, uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+MK_DEVICE void mma_fp16(float4& c, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));

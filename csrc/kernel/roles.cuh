@@ -34,7 +34,17 @@ struct Planner {
     }
     planned.stamp(step, task_index);
     warp_arrive(shared().job_planned[next.index]);
+    if (kHasFp8) fetch_scales(job, shared().job_scaled[next.index]);
     next.advance();
+  }
+
+  // Only the consumers wait for these. Two lanes copy the scales of each tile.
+  static MK_DEVICE void fetch_scales(Job& job, Barrier& landed) {
+    const int tile = lane_id() / 2, row = lane_id() % 2 * kTileRows / 2;
+    if (is_product(job.op) && is_fp8(job.product.weights) && tile < job.product.tiles)
+      ptx::copy_16_bytes(job.row_scales[tile] + row,
+                         job.product.weights.scales + job.tile_rows[tile] + row, landed);
+    warp_arrive(landed);
   }
 
   // A task whose share of this step's work is empty still waits and signals.
@@ -84,20 +94,24 @@ struct Slot {
 // Does the arithmetic. All consumer warps take and release every job, piece and slot.
 struct Consumer {
   const Step& step;
+  int warp;  // warp_id(), which the compiler knows to be the same on all lanes
   Cursor<kJobs> jobs;
   Cursor<kPieces> pieces;
   Cursor<kSlots> slots;
   int next_row = 0;
-  int score_buffer = 0;
   timeline::FirstTime<Event::kComputing> computing;
 
   MK_DEVICE const Job& job() const { return shared().jobs[jobs.index]; }
+
+  MK_DEVICE void await_job() const {
+    jobs.await_filled(kHasFp8 ? shared().job_scaled : shared().job_planned);
+  }
 
   MK_DEVICE void next_job() {
     if (warp_id() == 0) timeline::stamp(step, job().task, Event::kComputed);
     warp_arrive(shared().job_computed[jobs.index]);
     jobs.advance();
-    jobs.await_filled(shared().job_planned);
+    await_job();
   }
 
   MK_DEVICE Piece take_piece() {

@@ -17,21 +17,21 @@ constexpr int kGroups = (kColumns + kGroupColumns - 1) / kGroupColumns;
 constexpr int kMostSlots = 14;
 constexpr int kJobs = 16;
 constexpr int kPieces = 16;
-constexpr int kStageRows = kColumns > 16 ? 32 : kColumns > 4 ? 16 : 8;
+// A dense model's pieces have a row for every column, and it pays to have room for two of them.
+constexpr int kStageRows = kColumns > (kExperts > 1 ? 16 : 8) ? 32 : kColumns > 4 ? 16 : 8;
 
 // Everything but the ring, which takes what is left.
 struct Workspace {
   alignas(128) char stage[kStageRows][kRowBytes];
-  char zeros[kRowBytes];  // stands in for a column that is not in a job
+  char zeros[kColumns > 1 ? kRowBytes : 16];  // stands in for a column that is not in a job
   float warp_sums[kConsumerWarps][kColumns < kGroupColumns ? kColumns : kGroupColumns]
                  [kMaxTiles * kTileRows + 4];
   uint4 router[kOwnedRows / kTileRows][(kExperts + 31) / 32 * 32];
-  float2 scores[2][8][kPageTokens / 2 + 4];
+  float4 peaks_and_masses[kConsumerWarps][4];  // of each pair of query heads
   float2 residual[kColumns][kOwnedRows / 2];
   float inverse_rms[kColumns];
   int position[kColumns];
   float rope_frequencies[kHeadSize / 2];
-  alignas(16) float slot_scales[kHasFp8 ? kMostSlots : 1][2][kTileRows];
 
   // The planner's record of the current layer's routing.
   unsigned choices[kTopK][kColumns];
@@ -41,7 +41,7 @@ struct Workspace {
   } used[kMaxUsedExperts];
 
   Job jobs[kJobs];
-  Barrier job_planned[kJobs], job_computed[kJobs], job_free[kJobs];
+  Barrier job_planned[kJobs], job_scaled[kJobs], job_computed[kJobs], job_free[kJobs];
   Barrier piece_full[kPieces], piece_free[kPieces];
   Barrier slot_full[kMostSlots], slot_free[kMostSlots];
 

@@ -42,6 +42,7 @@ class Geometry:
     shared_bytes: int = 227 * 1024
     positions: int = 1
     """The most tokens that one sequence has in a step: its own, and a draft."""
+    fp8_kv: bool = False
 
     @property
     def attention(self) -> Attention:

@@ -36,7 +36,9 @@ class Megakernel:
         if not 1 <= max_columns <= MAX_COLUMNS:
             raise ValueError(f"A batch has 1 to {MAX_COLUMNS} columns, not {max_columns}.")
         device = weights.embedding.device
-        self.geometry = geometry = replace(device_geometry(spec, device), positions=max_positions)
+        fp8_kv = pools.groups[0].is_fp8
+        geometry = replace(device_geometry(spec, device), positions=max_positions, fp8_kv=fp8_kv)
+        self.geometry = geometry
         self.pools, self.max_columns, self.max_positions = pools, max_columns, max_positions
         self.state = state = StepState.allocate(geometry, max_context, torch.bfloat16, device)
         self.tokens, self.positions = state.tokens, state.positions

@@ -42,9 +42,10 @@ class Event(IntEnum):
 _STRUCTS = {
     "Fault": "int raised; int task; int counter; int seen; int wanted",
     "Matrix": "const float* scales; int first_line; int depth; int chunk; int map",
-    "Pool": "bf16* base; int rows",
+    "Pool": "char* base; int rows",
     "Layer": """
         const bf16* norm; const bf16* qk_norm; const bf16* mlp_norm; const bf16* router;
+        const float* kv_scales;
         Matrix qkv; Matrix attention_out; Matrix gate_up; Matrix down;
         int rotary; int window; int group; int key_row; int value_row""",
     "Step": f"""
@@ -102,6 +103,12 @@ def header(geometry: Geometry, columns: int, timeline: bool) -> str:
     return "\n".join([*lines, "}", ""])
 
 
+def _block_counts(geometry: Geometry, value_bytes: int) -> int:
+    """Bit n is set if some matrix gives a warp n blocks of a chunk."""
+    chunks = (rows.chunk for rows in geometry.row_formats if rows.value_bytes == value_bytes)
+    return sum({1 << whole(chunk / 256) for chunk in chunks for whole in (math.floor, math.ceil)})
+
+
 def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, int | float]:
     spec, mixer, experts = geometry.spec, geometry.attention, geometry.experts
     return {
@@ -120,6 +127,7 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "AdjacentPairs": geometry.rope.pairing == "adjacent",
         "RopeGain": float(geometry.rope.gain),
         "HasFp8": any(layer.formats for layer in spec.layers),
+        "Fp8Kv": geometry.fp8_kv,
         "NormEps": float(spec.norm_eps),
         "LogitScale": float(spec.logit_scale),
         "ScoreScale": math.log2(math.e) / math.sqrt(mixer.head_size),
@@ -135,7 +143,8 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "TileRows": TILE_ROWS,
         "LineValues": LINE_BYTES // 2,
         "MaxChunk": MAX_CHUNK,
-        "MinChunk": min(rows.chunk for rows in geometry.row_formats),
+        "Bf16BlockCounts": _block_counts(geometry, value_bytes=2),
+        "Fp8BlockCounts": _block_counts(geometry, value_bytes=1),
         "WeightMaps": len(geometry.row_formats),
         "MaxTiles": MAX_TILES,
         "SliceValues": SLICE_VALUES,

@@ -63,6 +63,7 @@ class WeightTables:
                 qk_norm=pointer(own.qk_norm),
                 mlp_norm=pointer(own.mlp_norm),
                 router=pointer(own.router),
+                kv_scales=pointer(own.kv_scales),
                 qkv=self.matrix(own.qkv),
                 attention_out=self.matrix(own.attention_out),
                 gate_up=self.matrix(own.gate_up),

@@ -37,6 +37,12 @@ template <class T> void atomicAdd(T* at, std::type_identity_t<T> amount) { *at +
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __clz(unsigned bits) { return std::countl_zero(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned bytes = 0;
+  for (int i = 0; i < 4; ++i)
+    bytes |= ((uint64_t(high) << 32 | low) >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return bytes;
+}
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline long long __float2ll_rn(float value) { return llrintf(value); }

@@ -45,7 +45,7 @@ struct Warp {
     bool started, ended;
     int exchanges;
   } lanes[kLanes];
-  alignas(16) char offered[2][kLanes][32];
+  alignas(16) char offered[2][kLanes][48];
 };
 
 inline std::mt19937 random;

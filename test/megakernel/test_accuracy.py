@@ -10,7 +10,7 @@ import torch
 
 from mk_runtime.megakernel.tools.synthetic import load_batch, only_experts
 from mk_runtime.sizes import MAX_COLUMNS
-from support.kernel_bench import Bench
+from support.kernel_builds import Build
 from support.kernel_rig import FIVE_LAYERS, relative_errors
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]
@@ -21,10 +21,9 @@ LENGTHS = [4000, 0, 9000, 63, 1, 4095, 700, 4200, 262_144, 64, 4096, 20_000]
 LENGTHS += [37 * n * n % 3001 for n in range(len(LENGTHS), MAX_COLUMNS)]
 
 
-@pytest.fixture(scope="module")
-def bench():
-    yield Bench(FIVE_LAYERS, LENGTHS, STEPS)
-    torch.cuda.empty_cache()
+@pytest.fixture(scope="module", params=[Build(FIVE_LAYERS)], ids=["north"])
+def build(request):
+    return request.param
 
 
 @pytest.mark.parametrize("batch", range(1, MAX_COLUMNS + 1))
@@ -78,15 +77,7 @@ def test_routing_takes_the_top_experts(bench, batch, layer):
 
 
 def test_a_column_of_nans_leaves_the_others_alone(bench):
-    healthy = next(bench.decode([0, 6, 2], 1, forced_layers=0))
-    keys, _ = bench.rig.pools.layer(0)
-    page = bench.rig.contexts[6].pages[0][0]
-    saved = keys[page].clone()
-    keys[page] = torch.nan
-    logits = next(bench.decode([0, 6, 2], 1, forced_layers=0))
-    keys[page] = saved
-    assert logits[1].isnan().all()
-    assert torch.equal(logits[[0, 2]], healthy[[0, 2]])
+    bench.assert_nans_stay_in_their_column([0, 6, 2])
 
 
 def churn(bench, total_steps, seed):

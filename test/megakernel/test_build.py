@@ -29,9 +29,10 @@ def test_the_kernel_compiles_without_spills(config, sms, sizes, timeline):
 
 
 @pytest.mark.nvcc
-@pytest.mark.parametrize("config", [NORTH, OTHERS["north-fp8"]], ids=["bf16", "fp8"])
-def test_drafts_compile_without_spills(config):
-    assert_no_spills(build_kernels(Geometry(spec_from_config(config), 132, positions=8), [8, 32]))
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8-weights-and-kv"])
+def test_drafts_compile_without_spills(fp8):
+    spec = spec_from_config(OTHERS["north-fp8"] if fp8 else NORTH)
+    assert_no_spills(build_kernels(Geometry(spec, 132, positions=8, fp8_kv=fp8), [8, 32]))
 
 
 @pytest.mark.nvcc

@@ -1,20 +1,22 @@
 """Steps with several positions of a sequence, at real widths, to the standard of plain steps."""
 
 import pytest
-import torch
 
-from support.kernel_bench import Bench
+from support.kernel_builds import Build
 from support.kernel_rig import OTHERS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]
 
+MODELS = ["north-fp8", "small-sequential"]
+STEPS = 70
 LENGTHS = [4090, 0, 9000, 60, 131_072, 4155, 700, 63, *range(100, 900, 100)]
 
 
-@pytest.fixture(scope="module", params=["north-fp8", "small-sequential"])
-def bench(request):
-    yield Bench(OTHERS[request.param], LENGTHS, 70, max_positions=8)
-    torch.cuda.empty_cache()
+@pytest.fixture(
+    scope="module", params=[Build(OTHERS[name], positions=8) for name in MODELS], ids=MODELS
+)
+def build(request):
+    return request.param
 
 
 @pytest.mark.parametrize("positions", range(2, 9))

@@ -11,19 +11,24 @@ LENGTHS = [700, 0, 60, 209, 5000, 149, 63, 1, 17]
 SMALL_DENSE = OTHERS["smollm2"] | {"vocab_size": 1000, "num_hidden_layers": 2}
 
 
-def emulated_bench(config, sms, **options):
-    with emulated_gpu(sms):
-        yield Bench(config, LENGTHS, 16, "cpu", **options)
+def emulated_bench(config, sms, sizes, **options):
+    with emulated_gpu(sms, sizes):
+        yield Bench(config, LENGTHS, 16, "cpu", max_columns=max(sizes), **options)
 
 
 @pytest.fixture(scope="module", params=[SMALL, SMALL_DENSE], ids=["experts", "dense"])
 def plain(request):
-    yield from emulated_bench(request.param, sms=13, max_columns=1)
+    yield from emulated_bench(request.param, sms=13, sizes=[1])
+
+
+@pytest.fixture(scope="module", params=[SMALL, SMALL_SEQUENTIAL], ids=["heads-128", "heads-64"])
+def fp8_kv(request):
+    yield from emulated_bench(request.param, sms=9, sizes=[8], max_positions=8, fp8_kv=True)
 
 
 @pytest.fixture(scope="module", params=[SMALL, SMALL_SEQUENTIAL], ids=["parallel", "sequential"])
 def drafting(request):
-    yield from emulated_bench(request.param, sms=9, max_columns=16, max_positions=8)
+    yield from emulated_bench(request.param, sms=9, sizes=[2, 4, 8, 16], max_positions=8)
 
 
 @pytest.mark.parametrize("sequence", [1, 4, 6])
@@ -48,3 +53,14 @@ def test_steps_repeat_in_any_order_of_the_warps_and_take_the_top_experts(draftin
 )
 def test_drafts(drafting, sequences, lengths):
     drafting.assert_drafts_accurate(sequences, lengths, steps=2)
+
+
+def test_fp8_kv(fp8_kv):
+    fp8_kv.assert_accurate([0, 1, 3], steps=2)
+    fp8_kv.assert_drafts_accurate([2, 3], [4, 3], steps=2)
+    fp8_kv.assert_drafts_accurate([2], [8], steps=1)
+
+
+def test_fp8_kv_saturates_and_keeps_nans(fp8_kv):
+    fp8_kv.assert_stored_values_saturate()
+    fp8_kv.assert_nans_stay_in_their_column([1, 6, 2])

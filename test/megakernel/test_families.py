@@ -1,10 +1,9 @@
 """The kernel on the other families' real widths and in FP8, to the same standard as North."""
 
 import pytest
-import torch
 
 from mk_runtime.sizes import MAX_COLUMNS
-from support.kernel_bench import Bench
+from support.kernel_builds import Build
 from support.kernel_rig import OTHERS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]
@@ -14,10 +13,11 @@ LENGTHS = [4000, 0, 9000, 63, 1, 4095, 700, 4200]
 LENGTHS += [37 * n * n % 1001 for n in range(len(LENGTHS), MAX_COLUMNS)]
 
 
-@pytest.fixture(scope="module", params=OTHERS)
-def bench(request):
-    yield Bench(OTHERS[request.param], LENGTHS, STEPS)
-    torch.cuda.empty_cache()
+@pytest.fixture(
+    scope="module", params=[Build(config) for config in OTHERS.values()], ids=list(OTHERS)
+)
+def build(request):
+    return request.param
 
 
 @pytest.mark.parametrize("batch", [1, 2, 3, 8, 11, MAX_COLUMNS])

@@ -1,10 +1,11 @@
 """The reference interpreter, in random legal orders, against transformers and the forward pass."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from mk_runtime.forward.model import Chunk, Forward
-from mk_runtime.megakernel.geometry import Geometry
 from mk_runtime.megakernel.schedule import build_schedule
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tools.synthetic import load_batch
@@ -23,7 +24,7 @@ def rig(request):
 
 def interpret(rig, sms, sequences, seed):
     """Logits `[column, step, vocabulary]`. A sequence of None is an idle column."""
-    geometry = Geometry(rig.spec, sms)
+    geometry = replace(rig.geometry, sms=sms)
     schedule = build_schedule(geometry, len(sequences))
     state = StepState.allocate(geometry, rig.max_context, torch.float32, rig.device)
     rig.forget_new_tokens()
@@ -47,6 +48,14 @@ def test_any_legal_order_matches_transformers(rig, sms, sequences):
         if index is not None:
             expected, _ = rig.transformers(index, torch.float32)
             assert relative_errors(logits[column], expected).max() < 1e-4
+
+
+def test_an_fp8_cache_matches_transformers_on_the_same_rounded_kv():
+    rig = Rig(SMALL, LENGTHS, STEPS, torch.float32, "cpu", fp8_kv=True)
+    logits = interpret(rig, 9, range(len(LENGTHS)), seed=2)
+    for index in range(len(LENGTHS)):
+        expected, _ = rig.transformers(index, torch.float32, stored=STEPS)
+        assert relative_errors(logits[index], expected).max() < 1e-4
 
 
 def test_matches_the_forward_pass(rig):

@@ -9,16 +9,19 @@ import sys
 import pytest
 
 from megakernel.small_steps import small_kernel
+from mk_runtime.megakernel.tools.synthetic import place_drafts
 from mk_runtime.megakernel.tools.timeline import Timeline
 from mk_runtime.megakernel.verify.difference import first_difference
 from mk_runtime.megakernel.verify.reference import ReferenceInterpreter
-from support.kernel_rig import SMALL_SEQUENTIAL
+from support.kernel_builds import Build
+from support.kernel_rig import SMALL, SMALL_SEQUENTIAL
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]
 
 
-@pytest.fixture(scope="module")
-def kernel():
+@pytest.fixture(scope="module", params=[Build(SMALL)], ids=["small"])
+def kernel(request):
+    request.param.finish()
     return small_kernel()
 
 
@@ -34,8 +37,10 @@ def test_every_buffer_matches_the_interpreter(kernel, columns):
 
 
 @pytest.mark.parametrize("columns", [1, 32])
-def test_a_sequential_model_in_fp8_matches_the_interpreter(columns):
-    assert first_difference(small_kernel(SMALL_SEQUENTIAL), columns) is None
+@pytest.mark.parametrize("build", [Build(SMALL_SEQUENTIAL)], ids=["sequential"])
+def test_a_sequential_model_in_fp8_matches_the_interpreter(build, columns):
+    build.finish()
+    assert first_difference(small_kernel(build.config), columns) is None
 
 
 def test_the_first_differing_task_is_found(kernel, monkeypatch):
@@ -52,8 +57,11 @@ def test_expert_usage_counts_distinct_experts(kernel):
     assert kernel.expert_usage() == {5: (4, distinct)}
 
 
-def test_the_timeline_has_every_task(tmp_path):
-    timeline = Timeline.record(small_kernel(max_columns=1, timeline=True), 1)
+def test_the_timeline_has_every_task_of_a_step_with_drafts(tmp_path):
+    kernel = small_kernel(max_columns=2, max_positions=2, timeline=True)
+    place_drafts(kernel.state, [2])
+    timeline = Timeline.record(kernel, rows=1, positions=2)
+    assert timeline.schedule.columns == 2 and kernel.logits[1].any()
     timeline.write_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     spans = [event for event in events if event["ph"] == "X"]

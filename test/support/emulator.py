@@ -19,7 +19,7 @@ from mk_runtime.models.weights import Matrix
 
 HEADERS = Path(__file__).parents[1] / "emulator"
 CACHE = Path.home() / ".cache" / "mk_runtime_tests"
-FLAGS = ["-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 FLAGS += [
     "-fno-gnu-unique",
     "-U_FORTIFY_SOURCE",
@@ -47,14 +47,15 @@ def compile_for_host(source, generated):
 
 
 @contextlib.contextmanager
-def emulated_gpu(sms):
-    """Inside it, a `Megakernel` takes tensors on the CPU."""
+def emulated_gpu(sms, batch_sizes=kernel_module.BATCH_SIZES):
+    """Inside it, a `Megakernel` takes tensors on the CPU, and is built for `batch_sizes` only."""
     with (
         mock.patch.object(build, "build_library", compile_for_host),
         mock.patch.object(kernel_module, "device_geometry", lambda spec, _: Geometry(spec, sms)),
         mock.patch.object(
             kernel_module, "fault_records", lambda _: torch.zeros(2**16, dtype=torch.int32)
         ),
+        mock.patch.object(kernel_module, "BATCH_SIZES", batch_sizes),
         mock.patch("torch.cuda.Stream"),
         mock.patch("torch.cuda.synchronize"),
         mock.patch("torch.cuda.current_stream", lambda _: SimpleNamespace(cuda_stream=None)),

@@ -2,17 +2,22 @@
 
 import copy
 import importlib
+from dataclasses import replace
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mk_runtime.megakernel.geometry import Geometry
 from mk_runtime.megakernel.tools.synthetic import make_contexts, pages_needed, random_pools
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.models.loader.tensor_names import named_places
+from mk_runtime.models.quantization.fp8_rows import FP8
 from mk_runtime.sizes import PAGE_TOKENS
 from support.paged import NORTH, fp8_scheme, real_config
 
+# cuDNN would compile its attention anew for every length.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 FIVE_LAYERS = NORTH | {"num_hidden_layers": 5, "layer_types": NORTH["layer_types"][:5]}
 # No size divides evenly, and the window ends in the middle of a page.
 SMALL = FIVE_LAYERS | {
@@ -63,15 +68,26 @@ OTHERS = {
 }
 
 
+def with_kv_scales(weights):
+    """Each layer has its own, and the first has none. Only an FP8 cache may use them."""
+    first, *others = weights.layers
+    scales = torch.tensor([[0.5 + 0.1 * i, 1.7 - 0.2 * i] for i in range(len(others))])
+    scaled = (
+        replace(layer, kv_scales=own)
+        for layer, own in zip(others, scales.to(weights.head.device), strict=True)
+    )
+    return replace(weights, layers=(first, *scaled))
+
+
 class Rig:
     """Sequences of the given lengths, each with `steps` more tokens to be fed in."""
 
-    def __init__(self, config, lengths, steps, dtype=torch.bfloat16, device="cuda:0"):
+    def __init__(self, config, lengths, steps, dtype=torch.bfloat16, device="cuda:0", fp8_kv=False):
         self.config, self.spec, self.device = config, spec_from_config(config), torch.device(device)
-        self.geometry = Geometry(self.spec, sms=132)
-        self.weights = dummy_weights(self.spec, dtype, self.device)
+        self.geometry = Geometry(self.spec, sms=132, fp8_kv=fp8_kv)
+        self.weights = with_kv_scales(dummy_weights(self.spec, dtype, self.device))
         pages = pages_needed(self.spec, lengths, steps)
-        self.pools = random_pools(self.spec, pages, dtype, self.device)
+        self.pools = random_pools(self.spec, pages, FP8 if fp8_kv else dtype, self.device)
         self.contexts = make_contexts(self.pools, lengths, steps)
         self.max_context = max(lengths) + steps
         seeded = torch.Generator().manual_seed(0)
@@ -83,29 +99,47 @@ class Rig:
     def forget_new_tokens(self, sequences=None):
         """Poisons every KV row that a step has no business reading before it has written it."""
         for group, pool in enumerate(self.pools.tensors):
-            pool[:, :, 0] = torch.nan
+            pool = pool.view(torch.int8)  # All ones are a NaN in every format.
+            pool[:, :, 0] = -1
             for index in range(len(self.contexts)) if sequences is None else sequences:
                 context = self.contexts[index]
                 page, offset = divmod(context.length, PAGE_TOKENS)
-                pool[:, :, context.pages[group][page], :, offset:] = torch.nan
-                pool[:, :, context.pages[group][page + 1 :]] = torch.nan
+                pool[:, :, context.pages[group][page], :, offset:] = -1
+                pool[:, :, context.pages[group][page + 1 :]] = -1
+
+    def cached(self, sequence, layer):
+        """A sequence's keys and values, each `[1, head, token, dim]` in float32."""
+        pages = self.contexts[sequence].pages[self.pools.place(layer)[0]]
+        scales = self.weights.layers[layer].kv_scales if self.geometry.fp8_kv else None
+        planes = torch.stack([plane[pages].float() for plane in self.pools.layer(layer)])
+        if scales is not None:
+            planes *= scales.view(2, 1, 1, 1, 1)
+        # Released pages are NaN, which a mask would not hide.
+        return planes.nan_to_num_().transpose(1, 2).flatten(2, 3)[:, None]
 
     @torch.no_grad()
-    def transformers(self, sequence, dtype, forced=None):
-        """Logits `[step, vocabulary]` and router logits `[step, layer, expert]` of a sequence."""
+    def transformers(self, sequence, dtype, forced=None, stored=0):
+        """Logits `[step, vocabulary]` and router logits `[step, layer, expert]` of a sequence.
+
+        The first `stored` steps attend to the keys and values that the pools now hold for them,
+        which must be transformers' own but for FP8's rounding.
+        """
         from transformers import DynamicCache
 
         model, context, cache = self._model(dtype), self.contexts[sequence], DynamicCache()
+        append, rounded = cache.update, []
         for index in range(len(self.spec.layers)):
-            keys, values = (
-                plane[context.pages[self.pools.place(index)[0]]].transpose(0, 1).flatten(1, 2)
-                for plane in self.pools.layer(index)
-            )
-            # Released pages are NaN, which a mask would not hide.
-            held = (
-                plane[None, :, : context.length].nan_to_num().to(dtype) for plane in (keys, values)
-            )
-            cache.update(*held, index)
+            planes = self.cached(sequence, index)
+            append(*planes[..., : context.length, :].to(dtype), index)
+            rounded.append(planes[..., context.length : context.length + stored, :].clone())
+
+        def append_rounded(keys, values, index, *_):
+            own = torch.stack([keys, values])
+            assert (relative_errors(rounded[index], own[..., :stored, :]) < 0.07).all()
+            own[..., :stored, :] = rounded[index]
+            return append(*own, index)
+
+        cache.update = append_rounded
         tokens = self.tokens[sequence]
         shape = len(tokens), len(self.spec.layers), self.geometry.expert_count
         router_logits = torch.zeros(shape, device=self.device)
@@ -124,7 +158,8 @@ class Rig:
         hooks = [
             route(i) for i, layer in enumerate(self.weights.layers) if layer.router is not None
         ]
-        logits = model(tokens[None], past_key_values=cache).logits[0].float()
+        with sdpa_kernel(WITHOUT_CUDNN):
+            logits = model(tokens[None], past_key_values=cache).logits[0].float()
         for hook in hooks:
             hook.remove()
         return logits, router_logits
@@ -145,7 +180,11 @@ class Rig:
             with torch.device("meta"):
                 model = model_class(config)
             places = named_places(self.spec, self.weights, set(model.state_dict()))
-            state = {name: place.dequantised().to(dtype) for name, place in places.items()}
+            state = {
+                name: place.dequantised().to(dtype)
+                for name, place in places.items()
+                if not name.endswith("_scale")
+            }
             state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
             model.load_state_dict(state, assign=True)
             model.model.rotary_emb = type(model.model.rotary_emb)(config).to(self.device)

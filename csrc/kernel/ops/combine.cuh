@@ -1,16 +1,18 @@
 // Merges the attention partials, each weighted by its share of the softmax's mass.
 //
-// A warp takes one slice of one column. It reads straight from global memory, in one round trip,
-// at a point in the layer where the ring has time to spare.
+// It reads straight from global memory, at a point in the layer where the ring has time to spare.
+// One team of lanes merges a slice of a column in one round trip, or all four if it has many
+// partials.
 #pragma once
 
-#include "kernel/ops/attention.cuh"
+#include "kernel/ops/attention_splits.cuh"
 
 namespace mk::combine {
 
 constexpr int kSliceLanes = kSliceValues / 4;
-constexpr int kTeams = 32 / kSliceLanes;  // each team of lanes takes every kTeams-th partial
-constexpr int kPartialsPerTeam = (kMaxSplits + kTeams - 1) / kTeams;
+constexpr int kTeams = 32 / kSliceLanes;
+constexpr int kFewestLoads = (kMaxSplits + kTeams - 1) / kTeams;
+constexpr int kPartialsPerTeam = kColumns > kConsumerWarps&& kFewestLoads < 6 ? 6 : kFewestLoads;
 
 // Lane c's word holds column c's first partial and, in its upper half, their number.
 MK_DEVICE void plan(Planner& planner) {
@@ -25,13 +27,15 @@ MK_DEVICE void plan(Planner& planner) {
                [&](Job& job) { job.slices = {planner.task.first, planner.task.tiles}; });
 }
 
-MK_DEVICE void merge(const Step& step, int column, int slice, int first, int count) {
+// `teams` adjacent teams have the same arguments, and take the partials in turn.
+MK_DEVICE void merge(const Step& step, int column, int slice, int first, int count, int teams) {
+  const int team = lane_id() / kSliceLanes & (teams - 1);
   const int offset = slice * kSliceValues + lane_id() % kSliceLanes * 4;
   float lse[kPartialsPerTeam];
   float4 parts[kPartialsPerTeam];
 #pragma unroll
   for (int i = 0; i < kPartialsPerTeam; ++i) {
-    const int index = i * kTeams + lane_id() / kSliceLanes;
+    const int index = i * teams + team;
     const int at = (first + index) * kQueryHeads * kHeadSize + offset;
     lse[i] = index < count ? __ldcg(step.lse + at / kHeadSize) : -INFINITY;
     parts[i] =
@@ -39,7 +43,8 @@ MK_DEVICE void merge(const Step& step, int column, int slice, int first, int cou
   }
   float peak = -INFINITY, mass = 0;
   for (float lse : lse) peak = fmaxf(peak, lse);
-  for (int distance = kSliceLanes; distance < 32; distance *= 2)
+#pragma unroll
+  for (int distance = kSliceLanes; distance < 32 && teams > 1; distance *= 2)
     peak = fmaxf(peak, from_partner(peak, distance));
   float sum[4] = {};
 #pragma unroll
@@ -49,11 +54,12 @@ MK_DEVICE void merge(const Step& step, int column, int slice, int first, int cou
     sum[0] += weight * parts[i].x, sum[1] += weight * parts[i].y;
     sum[2] += weight * parts[i].z, sum[3] += weight * parts[i].w;
   }
-  for (int distance = kSliceLanes; distance < 32; distance *= 2) {
+#pragma unroll
+  for (int distance = kSliceLanes; distance < 32 && teams > 1; distance *= 2) {
     mass += from_partner(mass, distance);
     for (float& value : sum) value += from_partner(value, distance);
   }
-  if (lane_id() >= kSliceLanes) return;
+  if (team > 0 || count == 0) return;
   const float share = __fdividef(1.f, mass);
   bf16* output = step.attended + column * kQueryHeads * kHeadSize + offset;
   store_pair(output, sum[0] * share, sum[1] * share);
@@ -62,13 +68,17 @@ MK_DEVICE void merge(const Step& step, int column, int slice, int first, int cou
 
 MK_DEVICE void compute(Consumer& consumer) {
   const Job& job = consumer.job();
+  const int columns = 32 - __clz(job.columns), items = job.slices.count * columns;
+  const bool has_many =
+      job.columns >> lane_id() & 1 && job.words[lane_id()] >> 16 > kPartialsPerTeam;
+  const int teams = kColumns > kConsumerWarps && !__ballot_sync(kWholeWarp, has_many) ? 1 : kTeams;
+  const int at_once = kTeams / teams;
   consumer.await_input();
-  const int columns = 32 - __clz(job.columns);
-  for (int i = warp_id(); i < job.slices.count * columns; i += kConsumerWarps) {
-    const int column = i % columns;
-    if (job.columns >> column & 1)
-      merge(consumer.step, column, job.slices.first + i / columns, job.words[column] & 0xffff,
-            job.words[column] >> 16);
+  for (int first = consumer.warp * at_once; first < items; first += kConsumerWarps * at_once) {
+    const int item = first + lane_id() / kSliceLanes * (teams == 1), column = item % columns;
+    const unsigned word = item < items && job.columns >> column & 1 ? job.words[column] : 0;
+    merge(consumer.step, column, job.slices.first + item / columns, word & 0xffff, word >> 16,
+          teams);
   }
 }
 

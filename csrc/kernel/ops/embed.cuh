@@ -20,7 +20,7 @@ MK_DEVICE void compute(Consumer& consumer) {
   const Job& job = consumer.job();
   consumer.await_input();
   const bool present = 2 * lane_id() < job.product.tiles * kTileRows;
-  for (int column = warp_id(); column < kColumns; column += kConsumerWarps) {
+  for (int column = consumer.warp; column < kColumns; column += kConsumerWarps) {
     if (!(job.columns >> column & 1)) continue;
     const bf16* rows =
         step.embedding + int64_t(step.tokens[column]) * kHidden + job.product.first_output;

@@ -34,8 +34,9 @@ def random_pools(
 ) -> KvPools:
     pools = KvPools.allocate(spec, pages, dtype, device)
     generator = torch.Generator(device).manual_seed(seed)
-    for tensor in pools.tensors:
-        tensor.normal_(generator=generator)
+    for index in range(len(spec.layers)):
+        for plane in pools.layer(index):
+            plane.copy_(torch.randn(plane.shape, generator=generator, device=device))
     return pools
 
 

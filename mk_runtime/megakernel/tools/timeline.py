@@ -28,10 +28,10 @@ class Timeline:
     """`[SM, task, event]`, in microseconds from the first stamp."""
 
     @staticmethod
-    def record(kernel: Megakernel, columns: int) -> "Timeline":
+    def record(kernel: Megakernel, rows: int, positions: int = 1) -> "Timeline":
         """Runs one step on the batch now in `kernel.state`."""
-        launcher = kernel.launcher(columns)
-        launcher.launch(columns)
+        launcher = kernel.launcher(rows * positions)
+        launcher.launch(rows, positions)
         kernel.synchronize()
         stamps = launcher.stamps.cpu().numpy()
         cycles, readings = stamps[:, :-1], stamps[:, -1, :4]

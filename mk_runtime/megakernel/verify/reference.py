@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mk_runtime.cache.pools import KvPools
-from mk_runtime.forward.ops.plain_ops import expert_scores, norm_and_rotate, rotation_of
+from mk_runtime.forward.ops.plain_ops import as_cached, expert_scores, norm_and_rotate, rotation_of
 from mk_runtime.megakernel.geometry import SLICE_VALUES, TILE_ROWS, Geometry
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tasks import Task
@@ -87,16 +87,17 @@ class ReferenceInterpreter:
         group = mixer.query_heads // mixer.kv_heads
         heads = slice(kv_head * group, (kv_head + 1) * group)
         table = state.page_tables[self._pools.place(task.layer)[0]]
-        caches = self._pools.layer(task.layer)
+        caches, scales = self._pools.layer(task.layer), self._kv_scales(task.layer)
         for split in (split for split in self._splits(task) if split.part == part):
             heads_of_column = state.qkv[split.column].view(-1, group + 2, mixer.head_size)[kv_head]
             rotated = self._rotate(task.layer, split.column, heads_of_column[:-1])
             seen = torch.arange(split.positions.start, split.positions.stop, device=table.device)
             place = table[split.column, seen // PAGE_TOKENS], kv_head, seen % PAGE_TOKENS
             if self._positions[split.column] in split.positions:
-                for cache, new in zip(caches, (rotated[-1], heads_of_column[-1]), strict=True):
-                    cache[place[0][-1], kv_head, place[2][-1]] = new
-            keys, values = (cache[place].float() for cache in caches)
+                new = rotated[-1], heads_of_column[-1]
+                for cache, row, scale in zip(caches, new, scales, strict=True):
+                    cache[place[0][-1], kv_head, place[2][-1]] = as_cached(row, cache.dtype, scale)
+            keys, values = (caches[plane][place].float() * scales[plane] for plane in range(2))
             scores = rotated[:group].float() @ keys.T / math.sqrt(mixer.head_size)
             state.partials[part + split.column, heads] = scores.softmax(1) @ values
             state.lse[part + split.column, heads] = scores.logsumexp(1) / math.log(2)
@@ -150,6 +151,12 @@ class ReferenceInterpreter:
             cos_sin = rotation_of(self._positions[column] * frequencies, mixer.rope.gain)
         qk_norm = self._weights.layers[layer].qk_norm
         return norm_and_rotate(mixer, heads[None], len(heads) - 1, qk_norm, cos_sin)[0]
+
+    def _kv_scales(self, layer: int) -> Tensor:
+        scales = self._weights.layers[layer].kv_scales
+        return (
+            scales if self._geometry.fp8_kv and scales is not None else self._residual.new_ones(2)
+        )
 
     def _publish_input(self, task: Task, layer: int) -> None:
         if layer == len(self._weights.layers):

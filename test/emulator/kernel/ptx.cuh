@@ -24,10 +24,40 @@ struct alignas(8) Barrier {
 
 namespace ptx {
 
-inline int reread_thread_index() { return threadIdx.x; }
 inline uint64_t nanoseconds() { return clock64(); }
+inline float reciprocal(float x) { return 1 / x; }
 inline float exp2(float x) { return exp2f(x); }
 inline unsigned pack_bf16(float low, float high) { return bf16(low).bits | bf16(high).bits << 16; }
+
+inline unsigned pack_fp16(float low, float high) {
+  const auto bits = [](float x) {
+    return std::bit_cast<uint16_t>(_Float16(std::clamp(x, -65504.f, 65504.f)));
+  };
+  return bits(low) | bits(high) << 16;
+}
+
+inline float2 unpack_fp16(unsigned pair) {
+  return {std::bit_cast<_Float16>(uint16_t(pair)), std::bit_cast<_Float16>(uint16_t(pair >> 16))};
+}
+
+inline float from_fp8(uint8_t byte) {
+  const int exponent = byte >> 3 & 15;
+  if ((byte & 127) == 127) return NAN;
+  return ldexpf((exponent ? 8 : 0) + (byte & 7), max(exponent, 1) - 10) * (byte & 128 ? -1 : 1);
+}
+
+inline uint16_t pack_fp8(float low, float high) {
+  const auto nearest = [](float x) {
+    if (isnan(x)) return 127;
+    int byte = 0;  // a tie goes to the even one
+    for (; byte < 126; ++byte) {
+      const float middle = (from_fp8(byte) + from_fp8(byte + 1)) / 2;
+      if (fabsf(x) < middle || (fabsf(x) == middle && byte % 2 == 0)) break;
+    }
+    return signbit(x) ? byte | 128 : byte;
+  };
+  return nearest(low) | nearest(high) << 8;
+}
 
 inline void update(Barrier& barrier, int arrivals, int bytes) {
   emulator::trapped |= barrier.pending < arrivals;
@@ -63,6 +93,10 @@ inline void add_relaxed(long long* sum, long long amount) { *sum += amount; }
 inline void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
   emulator::trapped |= (uintptr_t(to) | uintptr_t(from) | bytes) % 16;
   emulator::copies.push_back([=, &landed] { memcpy(to, from, bytes), update(landed, 0, -bytes); });
+}
+
+inline void copy_16_bytes(void* to, const void* from, Barrier& landed) {
+  update(landed, 0, 16), copy_bulk(to, from, 16, landed);
 }
 
 inline void copy_box(void* to, const CUtensorMap& map, int3 at, Barrier& landed) {
@@ -104,33 +138,47 @@ inline uint4 load_matrices(const void* row, bool transposed = false) {
 
 inline uint4 load_matrices_transposed(const void* row) { return load_matrices(row, true); }
 
-inline uint2 widen_fp8(unsigned four) {
-  const auto value = [four](int i) {
-    const int byte = four >> 8 * i, exponent = byte >> 3 & 15;
-    return ldexpf((exponent ? 8 : 0) + (byte & 7), max(exponent, 1) - 10) * (byte & 128 ? -1 : 1);
-  };
+inline unsigned transpose(unsigned pair) {
+  const auto of = emulator::exchange(pair);
+  const int row = threadIdx.x % 32 / 4, first = threadIdx.x % 4 * 2;
+  const auto value = [&](int column) { return of(4 * column + row / 2) >> row % 2 * 16 & 0xffff; };
+  return value(first) | value(first + 1) << 16;
+}
+
+inline uint2 shift_fp8_to_bf16(unsigned four) {
+  const auto value = [four](int i) { return from_fp8(four >> 8 * i) * 0x1p-120f; };
   return {pack_bf16(value(0), value(1)), pack_bf16(value(2), value(3))};
 }
 
-inline void mma(float4& c, uint4 a, uint2 b) {
+inline uint2 widen_fp8_to_fp16(unsigned four) {
+  return {pack_fp16(from_fp8(four), from_fp8(four >> 8)),
+          pack_fp16(from_fp8(four >> 16), from_fp8(four >> 24))};
+}
+
+inline void mma(float4& c, uint4 a, uint2 b, float2 (*unpack)(unsigned)) {
   struct Operands {
-    uint4 a;
-    uint2 b;
+    float2 a[4], b[2];
   };
-  const auto of = emulator::exchange(Operands{a, b});
-  const auto dot = [](unsigned x, unsigned y) {
-    return __uint_as_float(x << 16) * __uint_as_float(y << 16) +
-           __uint_as_float(x & ~0xffffu) * __uint_as_float(y & ~0xffffu);
-  };
+  const auto of = emulator::exchange(
+      Operands{{unpack(a.x), unpack(a.y), unpack(a.z), unpack(a.w)}, {unpack(b.x), unpack(b.y)}});
   for (int k = 0; k < 4; ++k) {
-    const uint4 rows = of(threadIdx.x / 4 * 4 + k).a;
-    const uint2 even = of(threadIdx.x % 4 * 8 + k).b, odd = of(threadIdx.x % 4 * 8 + 4 + k).b;
-    c.x += dot(rows.x, even.x) + dot(rows.z, even.y);
-    c.y += dot(rows.x, odd.x) + dot(rows.z, odd.y);
-    c.z += dot(rows.y, even.x) + dot(rows.w, even.y);
-    c.w += dot(rows.y, odd.x) + dot(rows.w, odd.y);
+    const Operands rows = of(threadIdx.x / 4 * 4 + k);
+    const auto dot = [&](int half, int odd) {
+      const Operands column = of(threadIdx.x % 4 * 8 + 4 * odd + k);
+      return rows.a[half].x * column.b[0].x + rows.a[half].y * column.b[0].y +
+             rows.a[2 + half].x * column.b[1].x + rows.a[2 + half].y * column.b[1].y;
+    };
+    c = {c.x + dot(0, 0), c.y + dot(0, 1), c.z + dot(1, 0), c.w + dot(1, 1)};
   }
 }
+
+inline void mma(float4& c, uint4 a, uint2 b) {
+  mma(c, a, b, [](unsigned pair) {
+    return float2{__uint_as_float(pair << 16), __uint_as_float(pair & ~0xffffu)};
+  });
+}
+
+inline void mma_fp16(float4& c, uint4 a, uint2 b) { mma(c, a, b, unpack_fp16); }
 
 }  // namespace ptx
 }  // namespace mk
