@@ -22,7 +22,8 @@ from support.toy_scheduler import Bench, random_tokens
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Widths that the megakernel takes, and heads for which FlashInfer's kernels are shared with North.
-WIDTHS = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 64, "sliding_window": 100}
+WIDTHS = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 64}
+WIDTHS |= {"prefix_dense_intermediate_size": 128}
 ON_GPU = {"decode_backend": "megakernel", "json_model_override_args": WIDTHS}
 
 
