@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support.reference_process import run_without_sglang
 from support.servers import run, wait_until
 
 ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True, "temperature": 0}
@@ -185,6 +186,6 @@ def test_the_benchmark_command(smol, tmp_path):
 
 
 def test_the_comparison_passes_on_real_weights(smol):
-    finished = run("mk_runtime.compare", "--url", smol.url, "--new-tokens", 8)
+    finished = run_without_sglang("mk_runtime.compare", "--url", smol.url, "--new-tokens", 8)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert "PASS: the tolerance for each mean is 0.001" in finished.stdout

@@ -8,10 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.servers import run_forked, wait_until
+from support.faulty_server import write_model
+from support.servers import run_forked, serving, wait_until
 
 STORY = "Once upon a time"
-ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True, "temperature": 0}
+ENDLESS = {"max_new_tokens": 60_000, "ignore_eos": True, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("operations"))
+    flags = ["--device", "cpu", "--max-total-tokens", 65_536, "--enable-metrics"]
+    with serving(folder, folder / "log", *flags) as server:
+        yield server
 
 
 def metric(server, name):
@@ -19,50 +28,56 @@ def metric(server, name):
     return sum(each.value for family in families for each in family.samples if each.name == name)
 
 
-def test_counters_add_up_to_the_usage(smol):
+def test_counters_add_up_to_the_usage(server):
     names = ["prompt_tokens_total", "generation_tokens_total", "time_to_first_token_seconds_count"]
-    before = [metric(smol, f"sglang:{name}") for name in names]
-    smol.generate(input_ids=[5] * 9, sampling_params=ENDLESS | {"max_new_tokens": 4})
-    after = [metric(smol, f"sglang:{name}") for name in names]
+    before = [metric(server, f"sglang:{name}") for name in names]
+    server.generate(input_ids=[5] * 9, sampling_params=ENDLESS | {"max_new_tokens": 4})
+    after = [metric(server, f"sglang:{name}") for name in names]
     assert [new - old for new, old in zip(after, before, strict=True)] == [9, 4, 1]
 
 
-def test_gauges_and_the_log_follow_a_stream(smol):
-    logged = len(smol.log.read_text())
-    stream = smol.events(text=STORY, sampling_params=ENDLESS)
+def test_gauges_and_the_log_follow_a_stream(server):
+    logged = len(server.log.read_text())
+    stream = server.events(text=STORY, sampling_params=ENDLESS)
     next(stream)
-    wait_until(lambda: metric(smol, "mk:decode_step_seconds") > 0)
-    wait_until(lambda: metric(smol, "sglang:gen_throughput") > 0)
-    assert metric(smol, "sglang:num_running_reqs") == 1
-    assert metric(smol, "sglang:max_total_num_tokens") == 8192
-    assert math.isnan(metric(smol, "mk:memory_limit_share"))
-    wait_until(lambda: "Decode batch, #running-req: 1," in smol.log.read_text()[logged:])
+    wait_until(lambda: metric(server, "mk:decode_step_seconds") > 0)
+    wait_until(lambda: metric(server, "sglang:gen_throughput") > 0)
+    assert metric(server, "sglang:num_running_reqs") == 1
+    assert metric(server, "sglang:max_total_num_tokens") == 65_536
+    assert math.isnan(metric(server, "mk:memory_limit_share"))
+    wait_until(lambda: "Decode batch, #running-req: 1," in server.log.read_text()[logged:])
     stream.close()
-    wait_until(lambda: metric(smol, "sglang:num_running_reqs") == 0)
+    wait_until(lambda: metric(server, "sglang:num_running_reqs") == 0)
 
 
 @pytest.mark.parametrize("mode", ["in_place", "retract", "abort"])
-def test_pause_and_continue(smol, mode):
-    sampling = ENDLESS | {"max_new_tokens": 60}
-    stream = smol.events(text=STORY, sampling_params=sampling)
+def test_pause_and_continue(server, mode):
+    def generate(tokens):
+        return server.generate(text=STORY, sampling_params=ENDLESS | {"max_new_tokens": tokens})
+
+    stream = server.events(text=STORY, rid="paused", sampling_params=ENDLESS)
     next(stream)
     with ThreadPoolExecutor() as pool:
-        assert smol.post("/pause_generation", {"mode": mode}).ok
+        assert server.post("/pause_generation", {"mode": mode}).ok
+        rest, later = pool.submit(list, stream), pool.submit(generate, 40)
         try:
-            rest = pool.submit(list, stream)
-            later = pool.submit(smol.generate, text=STORY, sampling_params=sampling)
-            time.sleep(2)
-            assert smol.post("/flush_cache").ok == (mode != "in_place")
-            assert rest.done() == (mode == "abort")
+            time.sleep(1)
+            if mode == "in_place":
+                assert not server.post("/flush_cache").ok
+            else:
+                server.flush()
+            wait_until(lambda: rest.done() == (mode == "abort"))
             assert not later.done()
         finally:
-            smol.post("/continue_generation", {})
-        last, whole = rest.result()[-1], later.result()
+            server.post("/continue_generation", {})
+            later.result()
+            server.post("/abort_request", {"rid": "paused"})
+    last = rest.result()[-1]
+    assert last["meta_info"]["finish_reason"]["type"] == "abort"
     assert last["meta_info"]["num_retractions"] == (mode == "retract")
-    if mode == "abort":
-        assert last["meta_info"]["finish_reason"]["type"] == "abort"
-    else:
-        assert last["text"] == whole["text"]
+    if mode != "abort":
+        assert len(last["output_ids"]) >= 40
+        assert last["output_ids"] == generate(len(last["output_ids"]))["output_ids"]
 
 
 def test_sglangs_load_client(smol, smol_folder, tmp_path):

@@ -9,24 +9,24 @@ import pytest
 from support.servers import run, serving
 
 FLAGS = ["--speculative-algorithm", "NGRAM", "--max-total-tokens", 8192]
-CODE = "".join(f"def get_{name}(self):\n    return self._{name}\n\n" for name in "abcde")
-GREEDY = {"temperature": 0, "max_new_tokens": 45}
+# SmolLM2 goes on with get_f and get_g, so most drafts are right, and some are wrong part way.
+CODE = "\n\n".join(f"def get_{name}(self):\n    return self._{name}" for name in "abcde")
+GREEDY = {"temperature": 0, "max_new_tokens": 32}
 OPTIONS = [
     {},
-    {"stop": ["get_h(se"]},
-    {"max_new_tokens": 21},
+    {"stop": ["get_g(se"]},
+    {"max_new_tokens": 11},
     {"frequency_penalty": 0.3, "repetition_penalty": 1.05},
     {"temperature": 0.7, "top_p": 0.9, "sampling_seed": 1},
-    {"regex": r"(def get_[x-z]\(self\):\n    return self\._[x-z]\n\n){2}"},
+    {"regex": r"\n\ndef get_[x-z]\(self\):\n    return self\._[x-z]"},
 ]
 
 
 @pytest.fixture(scope="module")
 def on_cpu(smol_folder, tmp_path_factory):
     log = tmp_path_factory.mktemp("cpu") / "log"
-    with serving(
-        smol_folder, log, "--device", "cpu", "--max-running-requests", 4, *FLAGS
-    ) as server:
+    flags = ["--device", "cpu", "--max-running-requests", 4, *FLAGS]
+    with serving(smol_folder, log, *flags, module="support.drafting_server") as server:
         yield server
 
 
@@ -52,14 +52,15 @@ def test_drafts_change_no_answer(smol, on_cpu):
         tops = [entry for top in meta["output_top_logprobs"] for entry in top]
         return [logprob for logprob, _, _ in meta["output_token_logprobs"] + tops]
 
-    plain = [ask(smol, options) for options in OPTIONS]
     alone = [ask(on_cpu, options) for options in OPTIONS]
     with ThreadPoolExecutor(len(OPTIONS)) as pool:
+        plain = list(pool.map(ask, [smol] * len(OPTIONS), OPTIONS))
         together = list(pool.map(ask, [on_cpu] * len(OPTIONS), OPTIONS))
     for expected, answer in zip(plain * 2, alone + together, strict=True):
         assert (answer["text"], answer["output_ids"]) == (expected["text"], expected["output_ids"])
         assert answer["meta_info"]["finish_reason"] == expected["meta_info"]["finish_reason"]
         assert logprobs(answer) == pytest.approx(logprobs(expected), abs=1e-3)
+    assert tokens_a_step(on_cpu) > 1.2
 
 
 def test_meta_info_accounts_for_every_drafted_token(on_cpu):
