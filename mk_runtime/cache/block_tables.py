@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from mk_runtime.cache.groups import FULL, SLIDING, CacheGroup
 from mk_runtime.cache.pools import PageTables
 from mk_runtime.cache.radix import PageTree, Pin, Prefix
@@ -22,8 +24,8 @@ class History:
         self._pages: list[bytes] = []
 
     def prefix(self, pages: int) -> Prefix:
-        for start in range(len(self._pages) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
-            self._pages.append(self.tokens[start : start + PAGE_TOKENS].tobytes())
+        if new := self.tokens[len(self._pages) * PAGE_TOKENS : pages * PAGE_TOKENS]:
+            self._pages += np.frombuffer(new, f"V{PAGE_TOKENS * new.itemsize}").tolist()
         return Prefix(self._pages[:pages], self._namespace)
 
 

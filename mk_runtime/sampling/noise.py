@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mk_runtime.sampling.upload import upload
 from mk_runtime.sizes import ceil_div
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -17,7 +18,7 @@ def gumbel_noise(
     seeds: Sequence[int], positions: Sequence[int], vocab_size: int, device: torch.device
 ) -> Tensor:
     """Float32 `[row, token]`. Token v takes word v % 4 of the counter (v // 4, position, 0, 0)."""
-    position = torch.tensor(positions, device=device)[:, None]
+    position = upload(positions, device)[:, None]
     group = torch.arange(ceil_div(vocab_size, 4), device=device)
     zero = torch.zeros_like(position)
     words = philox((group, position, zero, zero), seeds).flatten(1)[:, :vocab_size]
@@ -30,7 +31,7 @@ def philox(counter: tuple[Tensor, Tensor, Tensor, Tensor], seeds: Sequence[int])
 
     Products wrap around in int64, which leaves their 64 bits as they would be unsigned.
     """
-    keys = torch.tensor([_round_keys(seed) for seed in seeds], device=counter[0].device)
+    keys = upload([_round_keys(seed) for seed in seeds], counter[0].device)
     a, b, c, d = counter
     for low_key, high_key in keys.permute(1, 2, 0)[..., None]:
         left, right = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]

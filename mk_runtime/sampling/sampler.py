@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mk_runtime.sampling.noise import gumbel_noise
 from mk_runtime.sampling.params import Sampled, Sampling
+from mk_runtime.sampling.upload import upload
 
 ROWS_AT_ONCE = 16
 
@@ -47,8 +48,9 @@ def _sample_block(
     logprobs = scaled.log_softmax(1)
     tokens = logits.argmax(1)
     if rows := [row for row, sampling in enumerate(samplings) if sampling.temperature > 0]:
-        tokens[rows] = _draw(
-            scaled[rows], [samplings[row] for row in rows], [positions[row] for row in rows]
+        index = upload(rows, logits.device)
+        tokens[index] = _draw(
+            scaled[index], [samplings[row] for row in rows], [positions[row] for row in rows]
         )
     chosen = logprobs.gather(1, tokens[:, None]).flatten().tolist()
     tops = most_likely(logprobs, [sampling.top_logprobs for sampling in samplings])
@@ -93,4 +95,4 @@ def _descending(rows: Tensor) -> Tensor:
 
 
 def _column(values: Sequence[float], like: Tensor) -> Tensor:
-    return like.new_tensor(values)[:, None]
+    return upload(values, like.device, like.dtype)[:, None]

@@ -17,6 +17,7 @@ from mk_runtime.sampling.logits_processors import process_logits
 from mk_runtime.sampling.logprobs import score_tokens
 from mk_runtime.sampling.params import Sampled, Sampling
 from mk_runtime.sampling.sampler import sample
+from mk_runtime.sampling.upload import upload
 from mk_runtime.scheduler.request import Request
 
 
@@ -46,7 +47,7 @@ class Prefiller:
         chunks = [part.chunk() for part in slices]
         hidden = self._forward.hidden(chunks)
         ends = list(accumulate(chunk.output_rows for chunk in chunks))
-        logits = self._forward.logits(hidden[[end - 1 for end in ends]])
+        logits = self._forward.logits(hidden[upload(ends, hidden.device) - 1])
         for part, its_logits in zip(slices, logits, strict=True):
             if part.is_last:
                 process_logits(its_logits, part.request.penalties, part.request.mask, part.end)
