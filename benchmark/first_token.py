@@ -19,7 +19,7 @@ from typing import Any
 
 import aiohttp
 
-from benchmark.agent_client import BenchmarkError, ordinary_ids
+from benchmark.agent_client import BenchmarkError, ordinary_ids, positive
 
 TABLE = "200+8000,850+120000,1K,8K,32K,128K"
 # A case is repeated until it has taken this long, or `--repeats` times.
@@ -48,8 +48,8 @@ def parse_cases(text: str) -> list[Case]:
 
 async def first_token(
     session: aiohttp.ClientSession, prompt: list[int], sampling: dict[str, Any]
-) -> tuple[float, int]:
-    """The seconds that it took, and how many tokens the server found in its cache."""
+) -> tuple[float, dict[str, Any]]:
+    """The seconds that it took, and the answer's `meta_info`."""
     body = json.dumps({"input_ids": prompt, "sampling_params": sampling}).encode()
     sent = time.perf_counter()
     async with session.post("generate", data=body) as response:
@@ -57,25 +57,32 @@ async def first_token(
     seconds = time.perf_counter() - sent
     if response.status != 200:
         raise BenchmarkError(f"HTTP {response.status}: {answer[:400]}")
-    return seconds, json.loads(answer)["meta_info"]["cached_tokens"]
+    return seconds, json.loads(answer)["meta_info"]
 
 
 async def measure(
-    session: aiohttp.ClientSession, sampling: dict[str, Any], ids: range, case: Case, repeats: int
+    session: aiohttp.ClientSession,
+    sampling: dict[str, Any],
+    ids: range,
+    case: Case,
+    args: argparse.Namespace,
 ) -> dict[str, Any]:
-    prefix = random.choices(ids, k=case.cached)
-    if prefix:
+    prefixes = [random.choices(ids, k=case.cached) for _ in range(args.prefixes)]
+    for prefix in filter(None, prefixes):
         await first_token(session, prefix, sampling)
     times: list[float] = []
-    while len(times) < repeats and sum(times) < CASE_SECONDS:
-        prompt = prefix + random.choices(ids, k=case.new)
-        seconds, cached = await first_token(session, prompt, sampling)
-        if abs(cached - case.cached) >= PAGE_TOKENS:
+    restored = []
+    while len(times) < args.repeats and sum(times) < CASE_SECONDS:
+        prompt = prefixes[len(times) % len(prefixes)] + random.choices(ids, k=case.new)
+        seconds, meta = await first_token(session, prompt, sampling)
+        if abs((cached := meta["cached_tokens"]) - case.cached) >= PAGE_TOKENS:
             raise BenchmarkError(f"The server had {cached} tokens cached, not {case.cached}.")
         times.append(seconds)
+        restored.append((meta.get("cached_tokens_details") or {}).get("host", 0))
     return {
         "median_ms": round(statistics.median(times) * 1e3, 1),
         "each_ms": [round(seconds * 1e3, 1) for seconds in times],
+        "tokens_from_host": min(restored),
     }
 
 
@@ -99,7 +106,7 @@ async def run(args: argparse.Namespace) -> dict[str, Any]:
         for case in args.cases:
             row: dict[str, Any] = {"case": case.name, "new": case.new, "cached": case.cached}
             try:
-                row |= await measure(session, sampling, ids, case, args.repeats)
+                row |= await measure(session, sampling, ids, case, args)
             except (BenchmarkError, aiohttp.ClientError) as error:
                 row["error"] = str(error)
             print(json.dumps(row), flush=True)
@@ -120,13 +127,17 @@ def main() -> None:
     add("--url", default="http://127.0.0.1:30000")
     add("--api-key")
     add("--cases", type=parse_cases, default=TABLE, help=f"default: {TABLE}")
-    add("--repeats", type=int, default=7, help="the most requests to time in a case (default: 7)")
+    add(
+        "--repeats",
+        type=positive,
+        default=7,
+        help="the most requests to time in a case (default: 7)",
+    )
+    add("--prefixes", type=positive, default=1, help="to take in turn, so that they leave the GPU")
     add("--temperature", type=float, default=0.0)
     add("--top-p", type=float, default=1.0)
     add("--output", type=Path, help="write the results here as JSON")
     args = parser.parse_args()
-    if args.repeats < 1:
-        parser.error("--repeats must be positive")
     if args.output and not args.output.parent.is_dir():
         parser.error(f"--output: {args.output.parent} is not a folder")
     try:
