@@ -20,10 +20,9 @@ def soak(monkeypatch):
     return importlib.import_module("benchmark.soak")
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = write_model(tmp_path_factory.mktemp("soak"))
-    with faulty_server(folder, "--max-total-tokens", 12_288) as server:
+@pytest.fixture
+def server(tmp_path):
+    with faulty_server(write_model(tmp_path), "--max-total-tokens", 12_288) as server:
         yield server
 
 
@@ -53,7 +52,6 @@ def test_a_leak_of_memory_and_of_pages_is_found(server, soak, monkeypatch, capsy
 
 
 def test_failed_requests_are_found(server):
-    """Last, since it ends the server."""
     server.order("kernel")
     status, report = run_soak(server, "--minutes", 5)
     assert status == 1
@@ -114,12 +112,11 @@ def test_the_gpus_memory_is_followed(soak, monkeypatch):
     assert log.thirds() == {"GPU": [900, 1000, 1100]}
 
 
-def test_the_benchmark_of_large_requests_finds_a_stall(tmp_path):
+def test_the_benchmark_of_large_requests_finds_a_stall(server, tmp_path):
     output = tmp_path / "rows.json"
-    with faulty_server(write_model(tmp_path)) as server:
-        server.order("HTTP stall")
-        flags = ["--url", server.url, "--output", output, "--only", "1.2 million"]
-        finished = run("benchmark.large_requests", *flags)
+    server.order("HTTP stall")
+    flags = ["--url", server.url, "--output", output, "--only", "1.2 million"]
+    finished = run("benchmark.large_requests", *flags)
     small, emoji = json.loads(output.read_text())
     assert (small["status"], emoji["status"]) == (200, 400)
     assert min(emoji["stall_ms"], emoji["gap_ms"]) > 400

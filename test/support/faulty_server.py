@@ -152,6 +152,7 @@ def _serve(folder, flags):
     from sglang.srt.entrypoints import http_server
     from sglang.srt.managers.detokenizer_manager import DetokenizerManager
 
+    from mk_frontend.http import refusals
     from mk_frontend.ipc.link import ZmqLink
     from mk_frontend.sglang_compat.manager import CheckedManager
     from mk_runtime import launch_server
@@ -182,6 +183,7 @@ def _serve(folder, flags):
     detokenizing = {"detokenizer bug": bug, "detokenizer hang": _hang}
     inject(DetokenizerManager, "handle_batch_token_id_out", detokenizing)
     inject(CheckedManager, "_handle_batch_output", {"tokenizer bug": bug, "HTTP hang": _hang})
+    inject(refusals, "check_text_size", {"HTTP stall": _stall})
     inject(ModelRunner, "_load_weights", {"slow start": _wait_in_start_up(folder)})
     inject(ZmqLink, "receive", {"leaks": _leak_memory})
     release = PagedCache.release
@@ -195,6 +197,12 @@ def _leak_memory():
     now = int(time.monotonic() * 10)
     for tenth in range(max(_leaked, default=now - 1) + 1, now + 1):
         _leaked[tenth] = b"x" * 2**21
+
+
+def _stall():
+    end = time.thread_time() + 0.6
+    while time.thread_time() < end:
+        pass
 
 
 def _hang():

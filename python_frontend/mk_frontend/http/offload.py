@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 # Less than this takes about a millisecond, which a thread would only add to.
 IN_A_THREAD_FROM_BYTES = 2000
-# Tokenising takes up to 150 bytes of memory for each byte of text, so large jobs take turns.
+# Tokenising takes up to 250 bytes of memory for each byte of text, so large jobs take turns.
 ONE_AT_A_TIME_FROM_BYTES = 2**19
 
 _large_jobs = ThreadPoolExecutor(1, "large-request")

@@ -13,10 +13,9 @@ VERSION = "0.5.23"
 def rows() -> list[list[str]]:
     """Owner, member, signature, reason and test. An empty owner repeats the one above."""
     found: list[list[str]] = []
-    for table in sorted(Path(__file__).parent.glob("table*.md")):
-        for line in table.read_text(encoding="utf-8").splitlines()[2:]:
-            owner, *cells = (cell.strip(" `") for cell in line.split("|")[1:-1])
-            found.append([owner or found[-1][0], *cells])
+    for line in Path(__file__).with_name("table.md").read_text(encoding="utf-8").splitlines()[2:]:
+        owner, *cells = (cell.strip(" `") for cell in line.split("|")[1:-1])
+        found.append([owner or found[-1][0], *cells])
     return found
 
 
