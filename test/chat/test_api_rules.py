@@ -78,6 +78,14 @@ def test_each_form_of_tool_choice(api, rig):
     assert "now" in rig.manager.asked.sampling_params["structural_tag"]
 
 
+@both_ways
+def test_allowed_tools_narrow_a_forced_call(rig, stream):
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"name": "later"}]}
+    Responses(stream).ask(rig, HI, TOOLS, tool_choice=choice, max_output_tokens=99.0)
+    grammar = rig.manager.asked.sampling_params["structural_tag"]
+    assert [each for each in TOOLS if each in grammar] == ["later"]
+
+
 def test_a_schema_for_the_answer_becomes_a_grammar(api, rig):
     wanted = {"type": "json_schema", "name": "a", "schema": {"title": "WANTED"}}
     fields = {

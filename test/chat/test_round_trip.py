@@ -65,7 +65,7 @@ def test_each_turn_extends_the_last_prompt_and_output(api, rig, name, family, se
         thought = (
             rng.choice(["", prose(rng), prose(rng)]) if family.thinking and not is_off else None
         )
-        text = prose(rng) if not calls or (rng.random() < 0.5 and family.calls != "llama") else ""
+        text = prose(rng) if not calls or rng.random() < 0.5 else ""
         output = family.writes(thought, text, calls, made, rng.choice(SPELLINGS))
         rig.will_say(output, tokens_a_step=rng.randint(1, 30))
         said = api.ask(rig, history, TOOLS, **fields)

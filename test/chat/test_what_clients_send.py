@@ -111,10 +111,12 @@ def test_several_calls_with_text_and_results_in_any_order(api, rig):
 
 
 def test_text_and_calls_in_several_items_are_one_turn(api, rig):
+    tag = rig.tokenizer.get_added_vocab().get("<|python_tag|>")  # Llama's, between the two
+
     def turns(answer):
         api.ask(rig, api.user("ASK") + answer + api.results(("c1", "RESULT")), TOOLS)
         special = rig.tokenizer.backend_tokenizer.get_added_tokens_decoder()
-        return [id for id in rig.ids if id in special and special[id].special]
+        return [id for id in rig.ids if id in special and special[id].special and id != tag]
 
     call = api.answer("", "", [("c1", "show", {"path": "PATH"})])
     assert turns(call) == turns(api.answer("Hm.") + api.answer("", "TEXT") + call)

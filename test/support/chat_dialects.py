@@ -105,7 +105,7 @@ class Chat(Dialect):
             message[name] = "".join(choice["delta"].get(name) or "" for choice in choices)
         pieces = [call for choice in choices for call in choice["delta"].get("tool_calls", ())]
         for piece in pieces:
-            if "id" in piece:
+            if piece["id"]:
                 message["tool_calls"].append(piece)
             else:
                 call = message["tool_calls"][piece["index"]]

@@ -47,8 +47,8 @@ class ChoicesReply(Reply):
 
     def add(self, step: Step) -> bytes:
         self._latest[step.index] = step
-        more = {"usage": self._usage([step], 1)} if self._always_has_usage else {}
-        return b"".join([event(self._head | {"choices": [c]} | more) for c in self._chunks(step)])
+        head = self._head | {"usage": self._usage([step], 1) if self._always_has_usage else None}
+        return b"".join([event(head | {"choices": [choice]}) for choice in self._chunks(step)])
 
     def end(self) -> bytes:
         steps = [self._latest[index] for index in sorted(self._latest)]
@@ -64,7 +64,7 @@ class ChoicesReply(Reply):
         return event({"error": error | {"param": None, "code": int(status)}}) + _DONE
 
     def ping(self) -> bytes:
-        return event(self._head | {"choices": [self._empty_choice()]})
+        return event(self._head | {"choices": [self._empty_choice()], "usage": None})
 
     def body(self, steps: list[Step]) -> Json:
         body = self._head | {
@@ -80,13 +80,15 @@ class ChoicesReply(Reply):
 
     def _extension(self, steps: list[Step]) -> Json:
         """SGLang's own field of a reply, `sglext`."""
-        if not self._options.return_spec_tokens_details:
-            return {}
-        found = filter(None, (spec_tokens_details_from_meta_info(step.meta) for step in steps))
-        details = [each.model_dump() for each in found]
-        if not details:
-            return {}
-        return {"spec_tokens_details": details if self._options.n > 1 else details[0]}
+        options, fields = self._options, {}
+        cached = steps[0].meta.get("cached_tokens_details")
+        if options.return_cached_tokens_details and cached:
+            fields["cached_tokens_details"] = cached
+        found = (spec_tokens_details_from_meta_info(step.meta) for step in steps)
+        drafts = [each.model_dump() for each in found if each]
+        if options.return_spec_tokens_details and drafts:
+            fields["spec_tokens_details"] = drafts if options.n > 1 else drafts[0]
+        return fields
 
     def _extension_events(self, steps: list[Step]) -> bytes:
         extension = self._extension(steps)

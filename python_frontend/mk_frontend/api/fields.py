@@ -1,6 +1,9 @@
 """Reads the fields of a JSON body. Null means the default, and a wrong type is refused by name."""
 
-from typing import TypeVar
+import contextlib
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from mk_frontend.chat.conversation import Json
 
@@ -12,12 +15,17 @@ _TYPE_NAMES = {
     dict: "an object",
     list: "a list",
 }
+# As with the options that SGLang reads, 5.0 and "5" count as 5.
+_COERCED: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in (int, bool)}
 
 
 def optional(holder: Json, name: str, kind: type[Value]) -> Value | None:
     value = holder.get(name)
     if value is None or type(value) is kind:
         return value
+    if kind in _COERCED:
+        with contextlib.suppress(ValidationError):
+            return _COERCED[kind].validate_python(value)
     raise ValueError(f"{name} must be {_TYPE_NAMES[kind]}.")
 
 

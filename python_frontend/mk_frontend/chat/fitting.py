@@ -14,7 +14,7 @@ from mk_frontend.chat.escaping import BLANK, JOIN
 # What templates write between two messages of the assistant, and what one turn has there instead.
 _SEAMS = {
     "<|END_TEXT|><|END_OF_TURN_TOKEN|><|START_OF_TURN_TOKEN|><|CHATBOT_TOKEN|>": "<|END_TEXT|>",
-    "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n": "\n",
+    "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n": "<|python_tag|>",
 }
 
 

@@ -9,6 +9,8 @@ import msgspec
 from mk_frontend.chat.parser import Tools
 from mk_frontend.limits import MAX_TOOLS
 
+MODES = ("auto", "required", "none")
+
 
 @dataclass
 class Tool:
@@ -77,8 +79,8 @@ class Toolbox:
     def choose(
         self, mode: str, names: Collection[str] | None = None, parallel: bool = True
     ) -> None:
-        """Comes last. `mode` is auto, required or none, and `names` narrows the choice."""
-        if mode not in ("auto", "required", "none"):
+        """Comes last. `names` narrows the choice."""
+        if mode not in MODES:
             raise ValueError(f"tool_choice must be auto, required, none or a tool, not {mode!r}.")
         if mode == "none":
             self.listed = []

@@ -82,12 +82,9 @@ class ChatReply(ChoicesReply):
                 thoughts.append(text)
             elif block.kind == "text":
                 written.append({"content": text})
-            elif block in self._begun:
-                more = {"index": block.number, "function": {"arguments": text}}
-                written.append({"tool_calls": [more]})
             else:
+                written.append({"tool_calls": [_call(block, text, block not in self._begun)]})
                 self._begun.add(block)
-                written.append({"tool_calls": [_call(block, text)]})
         if thoughts and (self._options.stream_reasoning or written or step.finish):
             written.insert(0, {"reasoning_content": "".join(thoughts)})
             thoughts.clear()
@@ -123,6 +120,7 @@ def _chunk(index: int, delta: Json) -> Json:
     return {"index": index, "delta": delta, "logprobs": None} | ending(None)
 
 
-def _call(call: Block, arguments: str) -> Json:
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "index": call.number, "type": "function", "function": function}
+def _call(call: Block, arguments: str, is_first: bool = True) -> Json:
+    id, name = (call.id, call.name) if is_first else (None, None)
+    function = {"name": name, "arguments": arguments}
+    return {"id": id, "index": call.number, "type": "function", "function": function}

@@ -5,7 +5,7 @@ from mk_frontend.api.content import text_of
 from mk_frontend.api.fields import objects, optional, required, string
 from mk_frontend.api.options import Options, answer_schema, read_options
 from mk_frontend.chat.conversation import Call, Conversation, Json, Message, Role, join_parts
-from mk_frontend.chat.toolbox import Tool, Toolbox
+from mk_frontend.chat.toolbox import MODES, Tool, Toolbox
 
 SYSTEM_ROLES = ("system", "developer", "root", "latest_reminder")
 ROLES: dict[str, Role] = {
@@ -58,6 +58,8 @@ def choose(body: Json, tools: Toolbox, parallel: bool) -> None:
     choice = body.get("tool_choice") or "auto"
     if not isinstance(choice, dict):
         tools.choose(str(choice), parallel=parallel)
+    elif choice.get("type") in MODES:
+        tools.choose(choice["type"], parallel=parallel)
     elif choice.get("type") == "allowed_tools":
         allowed = optional(choice, "allowed_tools", dict) or choice
         names = list(map(chosen_name, objects(allowed, "tools")))
