@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from support.chat_dialects import Messages
+from support.chat_dialects import Chat, Messages
 from support.chat_families import CALLING, dumps
 
 KINDS = {
@@ -76,6 +76,16 @@ def test_each_turn_extends_the_last_prompt_and_output(api, rig, name, family, se
         expected, made = rig.prompt + output, made + count
         results = api.results(*((id, prose(rng)) for id in said.ids))
         history += said.history + (results if calls else api.user(prose(rng)))
+
+
+@pytest.mark.parametrize("name", ["qwen3"])
+def test_thinking_that_came_as_text_goes_back_as_it_was(rig, family):
+    api, history = Chat(False), Chat(False).user("Go.")
+    rig.will_say(output := family.writes("Hm.", "", [("run", {})]))
+    said = api.ask(rig, history, TOOLS, separate_reasoning=False)
+    expected = rig.prompt + output
+    api.ask(rig, history + said.history + api.results((said.ids[0], "a")), TOOLS)
+    assert rig.prompt.startswith(expected)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-coder", "qwen3.6"])

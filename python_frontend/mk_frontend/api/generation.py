@@ -79,10 +79,8 @@ def json_response(body: Json) -> Response:
 def log_error(error: ValueError | HTTPException) -> None:
     status, message = status_and_message(error)
     if line := line_for_the_log(message):
-        verb = (
-            "Refused a request" if status < HTTPStatus.INTERNAL_SERVER_ERROR else "A request failed"
-        )
-        logger.warning("%s: %s", verb, line)
+        is_fault = status >= HTTPStatus.INTERNAL_SERVER_ERROR
+        logger.warning("%s: %s", "A request failed" if is_fault else "Refused a request", line)
 
 
 async def respond(manager: Any, asked: GenerateReqInput, reply: Reply, http: Request) -> Response:
@@ -112,24 +110,20 @@ async def _events(
     manager: Any, asked: GenerateReqInput, reply: Reply, http: Request
 ) -> AsyncIterator[bytes]:
     progress: dict[int, _Progress] = {}
+    is_slow = reply.is_slow or asked.return_logprob
     try:
         yield reply.begin()
         async with contextlib.aclosing(manager.generate_request(asked, http)) as outputs:
             async for output in outputs:
-                if status := (finish := output["meta_info"]["finish_reason"] or {}).get(
-                    "status_code"
-                ):
-                    raise HTTPException(status, finish["message"])
+                finish = output["meta_info"]["finish_reason"]
+                if finish and finish.get("status_code"):
+                    raise HTTPException(finish["status_code"], finish["message"])
                 index = output.get("index", 0)
                 if index not in progress or manager.incremental_streaming_output:
                     progress[index] = _Progress()
                 step = progress[index].step(index, output)
-                is_slow = reply.is_slow or asked.return_logprob
-                if (
-                    events := await asyncio.to_thread(reply.add, step)
-                    if is_slow
-                    else reply.add(step)
-                ):
+                events = await asyncio.to_thread(reply.add, step) if is_slow else reply.add(step)
+                if events:
                     yield events
         yield reply.end()
     except (ValueError, HTTPException) as error:

@@ -59,13 +59,16 @@ class Model:
         return self.prompts.build(chat, add_special_tokens=bool(self._template_name))
 
     def prepare(self, chat: Conversation, options: Options) -> tuple[GenerateReqInput, "Turn"]:
-        if options.input_ids is not None:  # The template then says only whether the model thinks.
+        if options.input_ids is None:
+            prompt = self.prompt(chat)
+        else:  # The template, if there is one, then says only whether the model thinks.
             chat.messages = [Message("user", "?")]
-        prompt, tools = self.prompt(chat), chat.tools.for_parser()
+            prompt = Prompt(options.input_ids, self.prompt(chat).ending if self._source else "")
+        tools = chat.tools.for_parser()
         asked = to_generate(
             options,
             self.sampling_defaults,
-            input_ids=prompt.ids if options.input_ids is None else options.input_ids,
+            input_ids=prompt.ids,
             logprob_start_len=-1,
             require_reasoning=not prompt.prefilled and self.format.thinks(prompt.ending),
         )
@@ -102,7 +105,8 @@ class Turn:
             parser = self.model.format.parser(self._tools, self._ending, self._prefilled, separates)
             answer = self.answers[step.index] = Answer(parser)
         deltas = answer.read(step.text, step.finish)
-        if step.finish and step.finish["type"] == "stop" and not self._prefilled:
+        is_own_turn = not self._prefilled and self.options.input_ids is None
+        if step.finish and step.finish["type"] == "stop" and is_own_turn:
             # With thinking off, the prompt's last characters are its empty block.
             output = self._ending.rstrip()[-len(END_THINKING) :] + "".join(answer.output)
             self.model.prompts.written.remember(self._chat.messages, answer.as_message(), output)

@@ -160,7 +160,6 @@ def _prefilled(
         return before + thought, before, False
     # With thinking that is empty, the template writes what it does when thinking is off.
     blank = {} if "</think>" in text else {"reasoning_content": BLANK}
-    prompt, cut, _ = render([*history, blank | last | {"content": text + CUT}], False).partition(
-        CUT
-    )
+    shown = render([*history, blank | last | {"content": text + CUT}], False)
+    prompt, cut, _ = shown.partition(CUT)
     return prompt if cut else render(history, True) + text, "", True

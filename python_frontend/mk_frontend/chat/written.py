@@ -58,7 +58,9 @@ class WrittenAnswers:
     def remember(self, history: list[Message], answer: Message, output: str) -> None:
         """`output` is the turn's raw text."""
         calls = [_spelling(call.arguments, str(call.sent), output) for call in answer.calls]
-        empty_thinking = not answer.reasoning and any(end in output for end in _THINKING_ENDS)
+        # Without a reasoning parser, the block is a part of the text.
+        has_block = any(end in output and end not in answer.text for end in _THINKING_ENDS)
+        empty_thinking = has_block and not answer.reasoning
         size = _ENTRY_SIZE + sum(
             len(each.written.text if each.written else str(each.keys)) for each in calls
         )
