@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from mk_frontend.direct import open_direct
 from mk_runtime.errors import StartupError
@@ -127,7 +127,7 @@ def _prompts(folder: Path, spec: ModelSpec, longest: int) -> list[list[int]]:
     if not (folder / "tokenizer.json").exists():
         draw = random.Random(0)
         return [draw.choices(range(spec.vocab_size), k=length) for length in lengths]
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     return [
         tokenizer(inspect.getsource(module), truncation=True, max_length=length).input_ids
         for length, module in zip(lengths, (json, random, inspect, argparse), strict=False)

@@ -16,6 +16,24 @@ from support.servers import REPOSITORY
 PAGE = (REPOSITORY / "docs" / "sglang.md").read_text()
 # SGLang fills these in itself.
 NOT_PARAMETERS = re.compile(r"stop_.*(strs|max_len)|is_normalized|ebnf_full_assistant")
+# Valid values, where neither SGLang's default nor 1 is one.
+FLAG_VALUES = {
+    "--default-chat-template-kwargs": "{}", "--device": "cpu", "--extra-metric-labels": "{}",
+    "--log-level-http": "info", "--preferred-sampling-params": "{}", "--quantization": "fp8",
+    "--speculative-algorithm": "NGRAM",
+}  # fmt: skip
+# A value of the field's own type that does not switch it off. The others get 2.
+VALUES = {
+    "custom_labels": {"a": "b"}, "custom_params": {"a": 1}, "external_trace_header": {"a": "b"},
+    "input_ids": [1], "logit_bias": {"1": 1.0}, "sampling_params": {"n": 1},
+    "stop_token_ids": [1], "token_ids_logprob": [1],
+    **dict.fromkeys(["min_p", "top_p", "repetition_penalty"], 0.5),
+    **dict.fromkeys(["cache_salt", "conversation_id", "extra_key", "rid", "routing_key"], "a"),
+    **dict.fromkeys(["session_id", "text", "stop", "stop_regex", "regex", "ebnf"], "a"),
+    **dict.fromkeys(["json_schema", "structural_tag"], "{}"),
+    **dict.fromkeys(["ignore_eos", "no_stop_trim", "skip_special_tokens"], True),
+    "spaces_between_special_tokens": True,
+}  # fmt: skip
 
 
 def table(heading):
@@ -37,27 +55,35 @@ def documented(rows, names):
     }
 
 
-def test_flags(capsys):
+def test_flags(capsys, tmp_path):
     from sglang.srt.server_args import ServerArgs
 
-    def outcome(flag):
+    (tmp_path / "flags.yaml").write_text("port: 1")
+    rows = table("Flags")
+    values = FLAG_VALUES | {"--config": tmp_path / "flags.yaml"}
+    values |= {entry.split()[0]: "other" for entry in rows if " " in entry}
+
+    def outcome(flag, action):
+        default = action.default if type(action.default) in (int, float, str) else 1
+        word = flag if action.nargs == 0 else f"{flag}={values.get(flag, default)}"
         try:
-            parse_flags(["--model-path", "org/model", f"{flag}=-5"])
+            parse_flags(["--model-path", "org/model", word])
         except StartupError as error:
-            if f"does not support {flag} " in str(error):
+            if str(error).startswith(f"This server does not support {flag} ("):
                 return "refused"
-            return "works with this value only" if "is not supported" in str(error) else "works"
+            if str(error).startswith(f"{flag} other is not supported: it must be"):
+                return "works with this value only"
+            raise
         return "ignored" if flag in capsys.readouterr().err else "works"
 
     parser = argparse.ArgumentParser(add_help=False)
     ServerArgs.add_cli_args(parser)
-    spellings = {action.option_strings[0]: action.option_strings for action in parser._actions}
-    rows = table("Flags")
-    assert {flag: outcome(flag) for flag in spellings} == documented(rows, spellings)
+    actions = {action.option_strings[0]: action for action in parser._actions}
+    assert {flag: outcome(flag, actions[flag]) for flag in actions} == documented(rows, actions)
     for entry in rows:
         if " " in entry:
             flag, value = entry.split()
-            for spelling in spellings[flag]:
+            for spelling in actions[flag].option_strings:
                 parse_flags(["--model-path", "org/model", spelling, value])
 
 
@@ -67,7 +93,9 @@ def test_routes(smol):
     def outcome(path):
         # No route takes this method, so nothing is run.
         answer = requests.request("TRACE", smol.url + re.sub(r"{.*}", "x", path))
-        return "refused" if "does not support" in answer.text else "works"
+        if answer.status_code == 404 and "does not support" in answer.text:
+            return "refused"
+        return "works" if answer.status_code == 405 else answer.text
 
     paths = {"/metrics", "/v1/loads", *(getattr(route, "path", "/") for route in app.routes)}
     assert {path: outcome(path) for path in paths} == documented(table("Routes"), paths)
@@ -76,12 +104,14 @@ def test_routes(smol):
 def is_refused(name, **fields):
     from sglang.srt.managers.io_struct import GenerateReqInput
 
-    request = GenerateReqInput(text="Hi")
+    request = GenerateReqInput(text=None if name == "input_ids" else "Hi")
     vars(request).update(fields)
     try:
         validation.check_request(request)
-    except (ValueError, TypeError, AttributeError) as error:  # Past the gate, 2 has the wrong type.
-        return f"does not support {name}" in str(error)
+    except ValueError as error:
+        if f"does not support {name}" not in str(error):
+            raise
+        return True
     return False
 
 
@@ -92,9 +122,9 @@ def test_parameters(heading):
 
     if heading == "Request fields":
         names = [field.name for field in dataclasses.fields(GenerateReqInput)]
-        refused = {name for name in names if is_refused(name, **{name: 2})}
+        refused = {name for name in names if is_refused(name, **{name: VALUES.get(name, 2)})}
     else:
         names = [n for n in SamplingParams.__struct_fields__ if not NOT_PARAMETERS.fullmatch(n)]
-        refused = {name for name in names if is_refused(name, sampling_params={name: 2})}
+        refused = {n for n in names if is_refused(n, sampling_params={n: VALUES.get(n, 2)})}
     statuses = documented(table(heading), names)
     assert refused == {name for name in names if statuses[name] == "refused"}

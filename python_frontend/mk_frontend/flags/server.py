@@ -18,6 +18,11 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--skip-tokenizer-init", action="store_true", help="take and return token ids only")
     add("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
     add("--chat-template", help="a Jinja file, or the name of one of SGLang's templates")
+    add(
+        "--allow-control-tokens",
+        action="store_true",
+        help="read a token's spelling in a chat as that token",
+    )
     add("--reasoning-parser", help="one of SGLang's, or none (North: cohere_command4)")
     add("--tool-call-parser", help="one of SGLang's, or none (North: cohere_command4)")
     add(
