@@ -38,7 +38,7 @@ def model(request, path, tmp_path_factory):
     log = folder / "log"
     with (
         Listener(str(folder / "relay")) as listener,
-        serving(folder, log, *flags, "--skip-server-warmup", module="agents.relay_server"),
+        serving(folder, log, *flags, "--skip-server-warmup", module="benchmark.relay_server"),
     ):
         yield Model(request.param, AutoTokenizer.from_pretrained(folder), listener.accept(), log)
 
@@ -81,7 +81,7 @@ def start(model, agent, project, path, tmp_path):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     while model.connection.poll():
-        model.answer(model.connection.recv()[0], "", "", "")
+        model.answer(model.connection.recv()[0].id, "", "", "")
     output.close()
     log = model.log.read_text()[logged_before:]
     print(Path(output.name).read_text()[-1500:], log[-1500:])

@@ -50,7 +50,9 @@ class Session:
         while not self._model.connection.poll(0.1):
             assert self._process.poll() is None, "The agent has ended."
             assert time.monotonic() < deadline, "The agent sends nothing."
-        self._request, self.tokens, self.max_tokens = self._model.connection.recv()
+        request, _ = self._model.connection.recv()
+        self._request, self.max_tokens = request.id, request.max_new_tokens
+        self.tokens = list(request.prompt)
         self.prompt = self._model.decode(self.tokens)
         print(f"A prompt of {len(self.tokens)} tokens, with room for {self.max_tokens} more")
         if TITLE_REQUEST in self.prompt:

@@ -1,32 +1,39 @@
-"""The real frontend, before a scheduler that asks the test for each answer.
+"""The real frontend, before a scheduler that asks another process for each answer.
 
-Run as `python -m agents.relay_server FLAGS`. The test listens on `relay` in the model's folder.
+Run as `python -m benchmark.relay_server FLAGS`, with a `multiprocessing` listener on `relay` in the
+model's folder. The listener receives each request with the `time.monotonic` of its arrival, and
+sends back the request's id and the answer's tokens.
 """
 
 import functools
 import sys
+import time
+from dataclasses import replace
 from multiprocessing.connection import Client
 from pathlib import Path
 
 from mk_frontend.flags import parse_flags
-from mk_frontend.messages import Generate, Output, SchedulerStats, ServerInfo, Stopped
+from mk_frontend.messages import Generate, Link, Output, SchedulerStats, ServerInfo, Stopped
+from mk_frontend.options import Options
 from mk_runtime.models.config import read_spec
 from mk_runtime.startup import prepare
 
 TOKENS_A_STEP = 3  # as with drafts
+DEFAULT_CONTEXT = 200_000
 
 
-def relay(options, vocab_size, link):
-    test = Client(f"{options.model_path}/relay")
-    context = options.context_length
+def relay(options: Options, vocab_size: int, link: Link) -> None:
+    listener = Client(f"{options.model_path}/relay")
+    context = options.context_length or DEFAULT_CONTEXT
     info = ServerInfo("scripted", "cpu", "float32", vocab_size, context, context, 64, 32, 2048)
     link.ready(info, SchedulerStats)
     while True:
         for request in link.receive(0.01):
             if isinstance(request, Generate):
-                test.send((request.id, list(request.prompt), request.max_new_tokens))
-        while test.poll():
-            request_id, (*tokens, end) = test.recv()
+                # A grammar cannot be pickled, and scripted answers do not follow it anyway.
+                listener.send((replace(request, constraint=None), time.monotonic()))
+        while listener.poll():
+            request_id, (*tokens, end) = listener.recv()
             for start in range(0, len(tokens), TOKENS_A_STEP):
                 link.send([Output(request_id, tokens[start : start + TOKENS_A_STEP])])
             link.send([Output(request_id, [end], finish=Stopped(end))])
