@@ -1,7 +1,7 @@
 """What the routes log, through SGLang's own logger."""
 
 import pytest
-from sglang.srt.entrypoints.openai.serving_base import logger
+from sglang.srt.entrypoints.http_server import logger
 
 from mk_frontend.sglang_compat import log_filter
 
