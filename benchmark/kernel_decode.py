@@ -19,6 +19,7 @@ from mk_runtime.errors import StartupError
 from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.megakernel.support import why_unsupported
 from mk_runtime.megakernel.tools.synthetic import (
+    first_experts,
     load_batch,
     make_contexts,
     pages_needed,
@@ -29,7 +30,6 @@ from mk_runtime.megakernel.tools.timeline import Timeline
 from mk_runtime.models.bandwidth import BANDWIDTH, step_bytes, uniform_distinct_experts
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights
-from mk_runtime.models.spec import ExpertMlp, ModelSpec
 from mk_runtime.sizes import MAX_COLUMNS, MAX_POSITIONS
 
 NORTH = Path(__file__).parent.parent / "test" / "data" / "north-mini-code.json"
@@ -70,14 +70,6 @@ def measure(kernel: Megakernel, case: Case, steps: int, positions: int) -> dict[
         "limit_tokens_per_second": round(columns / fastest, 1),
         "share_of_limit": round(fastest / seconds, 3),
     }
-
-
-def first_experts(spec: ModelSpec, count: int, device: torch.device) -> torch.Tensor:
-    mlp = next((layer.mlp for layer in spec.layers if isinstance(layer.mlp, ExpertMlp)), None)
-    if mlp is None or not mlp.top_k <= count <= mlp.experts:
-        raise StartupError("--expert-pool must lie between the model's top-k and its expert count.")
-    allowed = torch.arange(mlp.experts, device=device) < count
-    return allowed.repeat(len(spec.layers), MAX_COLUMNS, 1)
 
 
 def build(args: argparse.Namespace) -> Megakernel:

@@ -18,8 +18,10 @@ from mk_runtime.errors import StartupError
 from mk_runtime.forward.attention.flashinfer_build import configure_flashinfer
 from mk_runtime.jit import check_compilers
 from mk_runtime.models.config import eos_token_ids, read_spec
+from mk_runtime.models.drafts.config import DRAFT_FLAG, read_draft_spec
 from mk_runtime.models.loader.hub import model_folder
 from mk_runtime.models.loader.shards import stored_tensors
+from mk_runtime.models.spec import ModelSpec
 
 PARSER_FIELDS = ("reasoning_parser", "tool_call_parser")
 
@@ -33,13 +35,17 @@ def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], Non
 
     needs_weights = options.load_format != "dummy"
     overrides = options.json_model_override_args
-    folder = model_folder(
+    find_model = functools.partial(
+        model_folder,
         options.model_path,
-        weights=needs_weights,
         revision=flags.revision,
         download_dir=flags.download_dir,
         overrides=overrides,
     )
+    if options.speculative_draft_model_path:
+        draft = _draft_folder(flags, read_spec(find_model(weights=False), overrides=overrides))
+        options = dataclasses.replace(options, speculative_draft_model_path=str(draft))
+    folder = find_model(weights=needs_weights)
     spec = read_spec(folder, overrides=overrides)
     if not spec.quantization and options.quantization == "compressed-tensors":
         raise StartupError(f"--quantization compressed-tensors: {folder} is not stored that way.")
@@ -58,6 +64,19 @@ def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], Non
 
     options = dataclasses.replace(options, model_path=str(folder.absolute()))
     return options, settings, functools.partial(_run_scheduler, options)
+
+
+def _draft_folder(flags: Flags, target: ModelSpec) -> Path:
+    folder = model_folder(
+        flags.options.speculative_draft_model_path or "",
+        weights=flags.options.load_format != "dummy",
+        revision=flags.draft_revision,
+        download_dir=flags.download_dir,
+        flag=DRAFT_FLAG,
+        check=lambda found: read_draft_spec(found, target),
+    )
+    read_draft_spec(folder, target)
+    return folder.absolute()
 
 
 def _check_machine(options: Options) -> None:

@@ -19,6 +19,8 @@ class CacheGroup:
     layers: tuple[int, ...]
     attention: Attention
     dtype: torch.dtype
+    hidden_bytes: int = 0
+    """Of the hidden state that each page keeps for a draft model."""
 
     @property
     def is_fp8(self) -> bool:
@@ -30,7 +32,8 @@ class CacheGroup:
 
     @property
     def page_bytes(self) -> int:
-        return len(self.layers) * self.attention.kv_values * PAGE_TOKENS * self.dtype.itemsize
+        values = len(self.layers) * self.attention.kv_values * PAGE_TOKENS
+        return values * self.dtype.itemsize + self.hidden_bytes
 
     @property
     def window_pages(self) -> int:

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from mk_runtime.cache.groups import FULL
 from mk_runtime.cache.pools import KvPools
 from mk_runtime.errors import DeviceFault
 
@@ -35,7 +36,11 @@ class HostPools:
         """How many pages of each group exist so far. They are numbered from 1."""
         self._pools, self._device = pools, pools.tensors[0].device
         self._slab_pages = [max(1, SLAB_BYTES // max(1, g.page_bytes)) for g in pools.groups]
-        self._slabs: list[list[Tensor]] = [[] for _ in capacity]
+        self._tensors = [[pool] for pool in pools.tensors]
+        """For each group, those in which a page has a part. Pages are the third axis."""
+        if pools.last_hidden is not None:
+            self._tensors[FULL].append(pools.last_hidden[None, None])
+        self._slabs: list[list[list[Tensor]]] = [[] for _ in capacity]
         self._closed = False
         # One for each direction, so that a request that comes back never waits for one that leaves.
         self._copiers = [ThreadPoolExecutor(1, "kv-copy", self._start_thread) for _ in range(2)]
@@ -67,7 +72,7 @@ class HostPools:
             group = min(range(len(self.usable)), key=lambda i: self.usable[i] / self.capacity[i])
             pages = min(self._slab_pages[group], self.capacity[group] - self.usable[group])
             try:
-                self._slabs[group].append(self._new_slab(self._pools.tensors[group], pages))
+                self._slabs[group].append([self._new_slab(t, pages) for t in self._tensors[group]])
             except OSError as error:
                 message = "The host cache stays at %.0f%% of its size, since pinning failed: %s."
                 log.warning(message, 100 * self.usable[group] / self.capacity[group], error)
@@ -86,14 +91,14 @@ class HostPools:
         return slab.view(pool.dtype).view(shape)
 
     def _copy(self, pairs: PagePairs, to_host: bool) -> None:
-        for group, pool in enumerate(self._pools.tensors):
+        for group, tensors in enumerate(self._tensors):
             slab_pages, page_bytes = self._slab_pages[group], self._pools.groups[group].page_bytes
             longest = LONGEST_COPY_BYTES // max(1, page_bytes)
             for page, host_page, count in _runs(pairs[group], slab_pages, longest):
                 slab, first = divmod(host_page - 1, slab_pages)
-                there = self._slabs[group][slab].narrow(2, first, count)
-                here = pool.narrow(2, page, count)
-                _copy_pages(*((there, here) if to_host else (here, there)))
+                for pool, on_host in zip(tensors, self._slabs[group][slab], strict=True):
+                    there, here = on_host.narrow(2, first, count), pool.narrow(2, page, count)
+                    _copy_pages(*((there, here) if to_host else (here, there)))
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 

@@ -24,6 +24,9 @@ class KvPools:
     groups: tuple[CacheGroup, ...]
     tensors: tuple[Tensor, ...]
     """Each `[layer, key or value, page, head, token, dim]`. Page 0 is never handed out."""
+    last_hidden: Tensor | None = None
+    """For a draft model: the target's hidden state at the last filled position of each page of
+    the full group. The entry of the position after it is made from that."""
 
     @staticmethod
     def allocate(

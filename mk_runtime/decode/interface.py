@@ -27,6 +27,8 @@ class Row:
     """Each step waits for `Decoder.allow`."""
     history: "array[int] | None" = None
     """The tokens up to and including `token`, which a decoder that drafts needs."""
+    uses_draft_model: bool = False
+    """The draft model's KV is in place as the target's is, and is again after `park`."""
 
 
 Emitted = list[tuple[int, Sampled]]
@@ -37,7 +39,8 @@ class Decoder(Protocol):
     """Decodes a batch between `resume` and `park`. It starts parked.
 
     Once a row's last token has been returned, nothing touches that row's pages. Once the token
-    at position p has been returned, nothing touches pages wholly behind p's window.
+    at position p has been returned, nothing touches pages wholly behind p's window. A draft
+    model is the exception: it catches up with a step's tokens after they have been returned.
     """
 
     @property
@@ -57,7 +60,7 @@ class Decoder(Protocol):
         """
 
     def limit_draft(self, row: int, tokens: int) -> None:
-        """Set the longest draft of later steps. It starts at 0, and stays 0 for a masked row.
+        """Set the longest draft of later steps. It starts at 0.
 
         Drafts change only how soon tokens come, never which tokens.
         """

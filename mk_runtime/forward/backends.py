@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mk_runtime.cache.groups import CacheGroup
+from mk_runtime.forward.attention.late_start import LateStartAttention
 from mk_runtime.forward.attention.paged import HEAD_SIZES, FlashAttention, scratch_bytes
 from mk_runtime.forward.attention.plain import PlainAttention
 from mk_runtime.forward.batch import Chunk
@@ -42,21 +43,24 @@ def choose_attention(
     groups: Sequence[CacheGroup], dtype: torch.dtype, device: torch.device, plain: bool
 ) -> dict[int, AttentionBackend]:
     """One for each group that has layers."""
-    return {
-        index: FlashAttention(group, index, device)
-        if not plain and _flashinfer_fits(group, dtype, device)
-        else PlainAttention(group, index, device)
-        for index, group in enumerate(groups)
-        if group.layers
-    }
+
+    def backend(group: CacheGroup, index: int) -> AttentionBackend:
+        if plain or not _flashinfer_fits(group, dtype, device):
+            return PlainAttention(group, index, device)
+        fast = FlashAttention(group, index, device)
+        return LateStartAttention(fast, group, index, device) if group.attention.first_key else fast
+
+    return {index: backend(group, index) for index, group in enumerate(groups) if group.layers}
 
 
 def attention_scratch_bytes(
     groups: Sequence[CacheGroup], dtype: torch.dtype, device: torch.device
 ) -> int:
-    if _flashinfer_fits(groups[0], dtype, device):
-        return sum(scratch_bytes(group) for group in groups if group.layers)
-    return PlainAttention.scratch_bytes(groups[0].attention)
+    plain = PlainAttention.scratch_bytes(groups[0].attention)
+    if not _flashinfer_fits(groups[0], dtype, device):
+        return plain
+    fast = sum(scratch_bytes(group) for group in groups if group.layers)
+    return fast + plain if groups[0].attention.first_key else fast
 
 
 def _flashinfer_fits(group: CacheGroup, dtype: torch.dtype, device: torch.device) -> bool:

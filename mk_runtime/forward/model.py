@@ -48,8 +48,13 @@ class Forward:
         ]
 
     @torch.no_grad()
-    def hidden(self, chunks: Sequence[Chunk], routing: Routing | None = None) -> Tensor:
-        """Write the chunks' KV, and return the head's input for their `output_rows` in order."""
+    def hidden(
+        self, chunks: Sequence[Chunk], routing: Routing | None = None, inputs: Tensor | None = None
+    ) -> Tensor:
+        """Write the chunks' KV, and return the head's input for their `output_rows` in order.
+
+        `inputs` take the place of the tokens' embeddings, and are overwritten.
+        """
         for attention in self._attention.values():
             attention.plan(chunks)
         slots = {group: batch.kv_slots(chunks, group, self.device) for group in self._attention}
@@ -58,7 +63,8 @@ class Forward:
             r: rotation_of(positions * each, r.gain) for r, each in self._frequencies.items()
         }
 
-        residual = F.embedding(batch.token_ids(chunks, self.device), self._weights.embedding)
+        if (residual := inputs) is None:
+            residual = F.embedding(batch.token_ids(chunks, self.device), self._weights.embedding)
         drops_rows = sum(chunk.output_rows for chunk in chunks) < len(residual)
         for index, layer in enumerate(self._weights.layers):
             group, normed = self._groups[index], self._norm(residual, layer.norm)

@@ -25,6 +25,8 @@ class Attention:
     """How many keys a token sees, its own included. None sees all."""
     qk_norm_eps: float | None = None
     """Of an RMSNorm over each query and key head before RoPE, if there is one."""
+    first_key: int = 0
+    """No token sees the positions before this. A draft model has no entry for position 0."""
 
     @property
     def query_values(self) -> int:

@@ -7,10 +7,12 @@ import psutil
 import torch
 
 from mk_frontend.options import Options
-from mk_runtime.cache.groups import FULL, cache_groups
+from mk_runtime.cache.draft_pools import shared_groups
+from mk_runtime.cache.groups import FULL, CacheGroup, cache_groups
 from mk_runtime.cache.sizing import PoolRequest, plan_pools
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.model import activation_bytes
+from mk_runtime.models.drafts.weights import draft_weight_bytes
 from mk_runtime.models.loader.memory import free_bytes, weight_bytes
 from mk_runtime.models.spec import ModelSpec
 from mk_runtime.runner.placement import Placement
@@ -80,7 +82,12 @@ def _positions(options: Options) -> int:
     wanted = options.speculative_num_draft_tokens or MAX_POSITIONS
     if wanted > MAX_POSITIONS:
         log.warning("--speculative-num-draft-tokens is lowered to %d.", MAX_POSITIONS)
-    return min(wanted, MAX_POSITIONS)
+    positions = min(wanted, MAX_POSITIONS)
+    if (simulated := options.simulate_accept_length or 0) > positions:
+        raise StartupError(
+            f"--simulate-accept-length is {simulated:g}, but a step has {positions} positions."
+        )
+    return positions
 
 
 def kv_dtype(options: Options, placement: Placement) -> torch.dtype:
@@ -88,20 +95,25 @@ def kv_dtype(options: Options, placement: Placement) -> torch.dtype:
 
 
 def size_pools(
-    options: Options, spec: ModelSpec, placement: Placement, limits: BatchLimits, memory: Memory
+    options: Options,
+    spec: ModelSpec,
+    placement: Placement,
+    limits: BatchLimits,
+    memory: Memory,
+    draft: ModelSpec | None = None,
 ) -> tuple[int, ...]:
     """Usable pages of each cache group."""
     max_tokens = options.max_total_tokens
     if max_tokens is not None and max_tokens < PAGE_TOKENS:
         raise StartupError(f"--max-total-tokens must be at least one page of {PAGE_TOKENS} tokens.")
-    budget = _pool_bytes(options, spec, placement, limits, memory)
+    budget = _pool_bytes(options, spec, placement, limits, memory, draft)
     if max_tokens is None and options.mem_fraction_static is None and not placement.on_gpu:
         budget = min(budget // 2, CPU_POOL_BYTES)
         max_tokens = MAX_COLUMNS * pages_for(limits.context) * PAGE_TOKENS
 
     ratio = options.swa_full_tokens_ratio
     request = PoolRequest(budget, limits.rows, limits.chunk_tokens, max_tokens, ratio)
-    pages = plan_pools(cache_groups(spec, kv_dtype(options, placement)), request)
+    pages = plan_pools(_groups(options, spec, placement, draft), request)
     if ratio is not None and pages[FULL] and not all(pages):
         raise StartupError(f"--swa-full-tokens-ratio {ratio} leaves the sliding layers no page.")
     if not all(pages):
@@ -114,17 +126,36 @@ def size_pools(
     return pages
 
 
+def _groups(
+    options: Options, spec: ModelSpec, placement: Placement, draft: ModelSpec | None
+) -> tuple[CacheGroup, ...]:
+    dtype = kv_dtype(options, placement)
+    if draft:
+        return shared_groups(spec, draft, dtype, placement.dtype)
+    return cache_groups(spec, dtype)
+
+
 def _pool_bytes(
-    options: Options, spec: ModelSpec, placement: Placement, limits: BatchLimits, memory: Memory
+    options: Options,
+    spec: ModelSpec,
+    placement: Placement,
+    limits: BatchLimits,
+    memory: Memory,
+    draft: ModelSpec | None,
 ) -> int:
     dtype = kv_dtype(options, placement)
-    working = activation_bytes(spec, placement.dtype, placement.device, limits.chunk_tokens, dtype)
+    working = sum(
+        activation_bytes(each, placement.dtype, placement.device, limits.chunk_tokens, dtype)
+        for each in filter(None, (spec, draft))
+    )
     spare = memory.free - working - (GPU_MARGIN_BYTES if placement.on_gpu else 0)
     if (fraction := options.mem_fraction_static) is None:
         return spare
     weights = weight_bytes(spec, placement.dtype)
+    if draft:
+        weights += draft_weight_bytes(draft, placement.dtype)
     allowed = int(fraction * memory.total) - weights
-    if allowed < 2 * sum(group.page_bytes for group in cache_groups(spec, dtype)):
+    if allowed < 2 * sum(group.page_bytes for group in _groups(options, spec, placement, draft)):
         raise StartupError(
             f"Too little memory for the KV cache: --mem-fraction-static {fraction} allows "
             f"{fraction * memory.total / GIB:.2f} GiB, and the weights take {weights / GIB:.2f}."

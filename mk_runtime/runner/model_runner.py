@@ -9,15 +9,25 @@ from pathlib import Path
 import torch
 
 from mk_frontend.options import Options
+from mk_runtime.cache.draft_pools import allocate_shared_pools
 from mk_runtime.cache.pools import KvPools
 from mk_runtime.decode.device import CudaDevice
 from mk_runtime.decode.eager import EagerDecoder
 from mk_runtime.decode.interface import Decoder, Row
 from mk_runtime.forward.model import Forward
 from mk_runtime.megakernel.kernel import Megakernel
+from mk_runtime.megakernel.tools.synthetic import first_experts
 from mk_runtime.models.checkpoint import load_weights
 from mk_runtime.models.config import read_spec
+from mk_runtime.models.drafts.config import read_draft_spec
+from mk_runtime.models.drafts.weights import (
+    DraftWeights,
+    check_draft_tensors,
+    dummy_draft_weights,
+    load_draft_weights,
+)
 from mk_runtime.models.dummy import dummy_weights
+from mk_runtime.models.spec import ModelSpec
 from mk_runtime.models.weights import Weights
 from mk_runtime.runner.host_memory import size_host_pools
 from mk_runtime.runner.kernel_check import check_builds
@@ -25,6 +35,7 @@ from mk_runtime.runner.memory_plan import GIB, Memory, choose_limits, kv_dtype, 
 from mk_runtime.runner.placement import choose_placement
 from mk_runtime.sampling.params import Sampling
 from mk_runtime.sizes import PAGE_TOKENS
+from mk_runtime.speculative.draft_model import DraftModel
 
 log = logging.getLogger(__name__)
 
@@ -35,36 +46,56 @@ class ModelRunner:
     def __init__(self, options: Options) -> None:
         fp8, overrides = options.quantization == "fp8", options.json_model_override_args
         self.spec = spec = read_spec(Path(options.model_path), fp8, overrides)
+        self._options, draft = options, _draft_spec(options, spec)
         self.placement = place = choose_placement(options, spec)
         self.limits = choose_limits(options, spec, place)
         self._weights = self._load_weights(options)
-        self.capacity = size_pools(options, spec, place, self.limits, Memory.of(place.device))
-        pages = [count + 1 for count in self.capacity]
-        self.pools = KvPools.allocate(spec, pages, kv_dtype(options, place), place.device)
+        draft_weights = self._load_draft_weights(draft) if draft else None
+        memory = Memory.of(place.device)
+        self.capacity = size_pools(options, spec, place, self.limits, memory, draft)
+        pages, kv = [count + 1 for count in self.capacity], kv_dtype(options, place)
+        self.draft_model: DraftModel | None = None
+        if draft and draft_weights:
+            shared = allocate_shared_pools(spec, draft, pages, kv, place.dtype, place.device)
+            self.pools, self._own_pools = shared.whole, shared.target
+            self.draft_model = DraftModel(draft_weights, shared.draft)
+        else:
+            self.pools = self._own_pools = KvPools.allocate(spec, pages, kv, place.device)
         self.host_capacity = size_host_pools(
             options, self.pools.groups, self.capacity, place.on_gpu
         )
         self._log_pools("KV pool", self.capacity)
         self._log_pools("Host cache", self.host_capacity or ())
-        self.forward = Forward(spec, self._weights, self.pools)
+        self.forward = Forward(spec, self._weights, self._own_pools)
         self.megakernel: Megakernel | None = None
 
     def start_decoder(self, context: int) -> Decoder:
         columns, positions = self.limits.columns, self.limits.positions
         if self.placement.backend == "eager":
-            return EagerDecoder(self.forward, columns, positions)
+            simulated = self._options.simulate_accept_length
+            return EagerDecoder(self.forward, columns, positions, self.draft_model, simulated)
         from mk_runtime.decode.threaded import ThreadedDecoder  # Only it needs the compiled module.
 
         log.info("Building the megakernel. It is compiled on the first start for each model shape.")
+        pool = self._options.simulate_expert_pool
         self.megakernel = Megakernel(
-            self.spec, self._weights, self.pools, context, columns, max_positions=positions
+            self.spec,
+            self._weights,
+            self._own_pools,
+            context,
+            columns,
+            max_positions=positions,
+            allowed_experts=first_experts(self.spec, pool, self.placement.device) if pool else None,
         )
         return ThreadedDecoder(CudaDevice(self.megakernel))
 
     def warm_up(self, context: int, check_kernel: bool) -> None:
         """Raises StartupError if the megakernel computes something else than the forward pass."""
         self.forward.warm_up(self.limits.chunk_tokens)
-        if self.megakernel and check_kernel:
+        if self.draft_model:
+            self.draft_model.forward.warm_up(self.limits.chunk_tokens)
+        # The check would take a routing that is simulated for a wrong one.
+        if self.megakernel and check_kernel and not self._options.simulate_expert_pool:
             began = time.monotonic()
             worst = max(
                 each.logits for each in check_builds(self.megakernel, self.forward, context)
@@ -111,3 +142,19 @@ class ModelRunner:
             # Only small tensors are left on the host, and idle workers would spin.
             torch.set_num_threads(1)
         return weights
+
+    def _load_draft_weights(self, draft: ModelSpec) -> DraftWeights:
+        if self._options.load_format == "dummy":
+            return dummy_draft_weights(draft, self._weights)
+        folder = Path(self._options.speculative_draft_model_path or "")
+        return load_draft_weights(folder, draft, self._weights)
+
+
+def _draft_spec(options: Options, target: ModelSpec) -> ModelSpec | None:
+    if not options.speculative_draft_model_path:
+        return None
+    folder = Path(options.speculative_draft_model_path)
+    draft = read_draft_spec(folder, target)
+    if options.load_format != "dummy":
+        check_draft_tensors(folder, draft)
+    return draft

@@ -36,7 +36,15 @@ def choose_placement(options: Options, spec: ModelSpec) -> Placement:
     device = _choose_device(options)
     has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     dtype = getattr(torch, options.dtype or ("bfloat16" if has_bfloat16 else "float32"))
-    return Placement(device, dtype, _choose_backend(options.decode_backend, spec, dtype, device))
+    backend = _choose_backend(options.decode_backend, spec, dtype, device)
+    if backend == "megakernel" and options.speculative_draft_model_path:
+        raise StartupError(
+            "The megakernel does not run --speculative-draft-model-path yet: leave it out, or "
+            "pass --decode-backend eager."
+        )
+    if backend == "eager" and options.simulate_expert_pool:
+        raise StartupError("--simulate-expert-pool needs the megakernel.")
+    return Placement(device, dtype, backend)
 
 
 def _choose_device(options: Options) -> torch.device:

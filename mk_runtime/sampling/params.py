@@ -68,3 +68,5 @@ class Sampled:
     """The drafter's guess at this token, whether or not the step had room to verify it."""
     draft_index: int = 0
     """0 for the first token that a step gives a row, 1 for the next, and so on."""
+    by_model: bool = False
+    """The guess is the draft model's, and not prompt lookup's."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mk_frontend.messages import Logprob
 from mk_runtime.cache.block_tables import BlockTable
+from mk_runtime.cache.groups import FULL
 from mk_runtime.cache.pools import KvPools
 from mk_runtime.forward.batch import Chunk
 from mk_runtime.forward.model import Forward
@@ -19,6 +20,7 @@ from mk_runtime.sampling.params import Sampled, Sampling
 from mk_runtime.sampling.sampler import sample
 from mk_runtime.sampling.upload import upload
 from mk_runtime.scheduler.request import Request
+from mk_runtime.speculative.draft_model import DraftModel
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,21 @@ class PrefillSlice:
 class Prefiller:
     """Only while the decoder is parked."""
 
-    def __init__(self, forward: Forward, pools: KvPools) -> None:
+    def __init__(
+        self, forward: Forward, pools: KvPools, draft_model: DraftModel | None = None
+    ) -> None:
         self._forward = forward
         self._pools = pools
+        self._draft_model = draft_model
 
     def run(self, slices: Sequence[PrefillSlice]) -> None:
         """Write the slices' KV, and give each request its logprobs and, at the end, a token."""
         chunks = [part.chunk() for part in slices]
+        if self._draft_model:  # It needs every token's hidden state.
+            chunks = [replace(chunk, only_last=False) for chunk in chunks]
         hidden = self._forward.hidden(chunks)
+        if self._draft_model:
+            self._draft_model.follow(chunks, hidden.split([len(each.tokens) for each in chunks]))
         ends = list(accumulate(chunk.output_rows for chunk in chunks))
         logits = self._forward.logits(hidden[upload(ends, hidden.device) - 1])
         for part, its_logits in zip(slices, logits, strict=True):
@@ -62,6 +71,8 @@ class Prefiller:
 
     def zero_pages(self, table: BlockTable) -> None:
         """Attention multiplies masked values by 0, so a NaN would reach the page's next owner."""
+        if self._pools.last_hidden is not None:
+            self._pools.last_hidden[table.own(FULL)] = 0
         for group, pool in enumerate(self._pools.tensors):
             pool.view(torch.uint8)[:, :, table.own(group)] = 0
             if pool.is_cuda:  # Their next owner may be a copy from the host, on another stream.

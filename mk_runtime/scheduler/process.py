@@ -15,6 +15,7 @@ from mk_runtime.cache.host_pools import HostPools
 from mk_runtime.cache.host_tier import HostTier
 from mk_runtime.decode.interface import Decoder
 from mk_runtime.errors import DeviceFault, StartupError
+from mk_runtime.runner.cycle_timing import CycleTimer
 from mk_runtime.runner.memory_plan import BatchLimits
 from mk_runtime.runner.model_runner import ModelRunner
 from mk_runtime.scheduler.loop import Scheduler, Send
@@ -24,6 +25,7 @@ from mk_runtime.scheduler.stats import StatsCollector
 from mk_runtime.scheduler.warm_up import warm_up
 from mk_runtime.sizes import PAGE_TOKENS
 from mk_runtime.speculative.lengths import DraftPolicy
+from mk_runtime.speculative.model_policy import ModelPolicy
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +88,8 @@ def _start(
     log.info("Warming up prefill and decode.%s", note)
     runner.warm_up(context, check_kernel=not options.skip_kernel_check)
     pacer = PrefillPacer(PrefillCost(spec), limits.chunk_tokens, time.monotonic)
-    prefiller, drafts = Prefiller(runner.forward, runner.pools), _draft_policy(decoder, runner)
+    prefiller = Prefiller(runner.forward, runner.pools, runner.draft_model)
+    drafts = _draft_policy(options, decoder, runner, context)
 
     def scheduler(send: Send) -> Scheduler:
         parts = cache, prefiller, decoder, pacer
@@ -113,6 +116,9 @@ def _start(
             else 0,
             "kv_cache_dtype": options.kv_cache_dtype or "auto",
             "speculative_num_draft_tokens": limits.positions if drafts else None,
+            "speculative_algorithm": options.speculative_algorithm,
+            "simulated_accept_length": options.simulate_accept_length,
+            "simulated_expert_pool": options.simulate_expert_pool,
         },
     )
     serving = scheduler(link.send)
@@ -121,10 +127,23 @@ def _start(
     return serving, info, stats
 
 
-def _draft_policy(decoder: Decoder, runner: ModelRunner) -> DraftPolicy | None:
-    if runner.limits.positions == 1:
+def _draft_policy(
+    options: Options, decoder: Decoder, runner: ModelRunner, context: int
+) -> DraftPolicy | None:
+    if (positions := runner.limits.positions) == 1:
         return None
     seconds = runner.time_steps(decoder)
     costs = ", ".join(f"{columns}: {each * 1e3:.1f}" for columns, each in seconds.items())
     log.info("Drafting by prompt lookup. Milliseconds a step, by its positions: %s.", costs)
-    return DraftPolicy(runner.limits.positions, seconds)
+    fixed = options.speculative_fixed_length or bool(options.simulate_accept_length)
+    if not runner.draft_model:
+        return DraftPolicy(positions, seconds, fixed)
+    longest, steps = (32_768, 12) if runner.placement.on_gpu else (1024, 3)
+    vocab_size = runner.spec.vocab_size
+    timer = CycleTimer(decoder, runner.capacity, vocab_size, min(context, longest), steps)
+    cycle = timer.costs(positions, seconds)
+    message = "Drafting up to %d tokens with the draft model too. A pass of it takes %.2f ms."
+    log.info(message, positions - 1, cycle.pass_seconds * 1e3)
+    if simulated := options.simulate_accept_length:
+        log.warning("Acceptance is simulated, at %g tokens a step.", simulated)
+    return ModelPolicy(positions, seconds, cycle, fixed)

@@ -35,7 +35,7 @@ class RunningBatch:
         self.requests: list[Request] = []
         self.parked = True
         self.needs_park = False
-        """A row has ended, or the batch is waiting for a page while none is free."""
+        """A row has ended or must change, or the batch is waiting for a page while none is free."""
         self.step_timer = StepTimer()
         self.tokens = self.drafted_tokens = 0
         """Since the start: all that were decoded, and those that accepted drafts added."""
@@ -57,7 +57,7 @@ class RunningBatch:
         """After `take_next_pages` has succeeded."""
         for request in self.requests:
             self._cache.extend(request.table, granted_length(request))
-        self._decoder.resume([_row(request, bool(self._drafts)) for request in self.requests])
+        self._decoder.resume([_row(request, self._drafts) for request in self.requests])
         self.parked = False
         self._waited = 0.0
         for row in range(len(self.requests)):
@@ -96,7 +96,8 @@ class RunningBatch:
                 continue
             self._send_mask(row)
             if self._drafts:
-                request.draft_stats.note(sampled)
+                if self._drafts.note(request.draft_stats, sampled, len(request.tokens)):
+                    self.needs_park = True
                 self.tokens += 1
                 self.drafted_tokens += sampled.draft_index > 0
             self._on_token(request)
@@ -113,11 +114,16 @@ class RunningBatch:
     def _limit_drafts(self) -> None:
         if self._drafts is None:
             return
-        records = [DraftStats() if r.params.constraint else r.draft_stats for r in self.requests]
-        for row, length in enumerate(self._drafts.lengths(records)):
-            if length != self._draft_limits[row]:
+        records = [r.draft_stats if self._may_draft(r) else DraftStats() for r in self.requests]
+        contexts = [len(request.tokens) for request in self.requests]
+        for row, length in enumerate(self._drafts.lengths(records, contexts)):
+            if length != self._draft_limits[row] and self._may_draft(self.requests[row]):
                 self._draft_limits[row] = length
                 self._decoder.limit_draft(row, length)
+
+    def _may_draft(self, request: Request) -> bool:
+        assert self._drafts
+        return self._drafts.drafts_with_grammars or not request.params.constraint
 
     def _send_mask(self, row: int) -> None:
         request = self.requests[row]
@@ -140,7 +146,7 @@ class RunningBatch:
             self.needs_park = True
 
 
-def _row(request: Request, drafts: bool) -> Row:
+def _row(request: Request, drafts: DraftPolicy | None) -> Row:
     return Row(
         token=request.tokens[-1],
         position=len(request.tokens) - 1,
@@ -151,4 +157,5 @@ def _row(request: Request, drafts: bool) -> Row:
         penalties=request.penalties,
         masked=request.params.constraint is not None,
         history=request.tokens if drafts else None,
+        uses_draft_model=drafts is not None and drafts.uses_model(request.draft_stats),
     )

@@ -27,7 +27,7 @@ class Options:
     chunked_prefill_size: int | None = None
     """-1 asks for no chunks."""
     disable_radix_cache: bool = False
-    speculative_algorithm: Literal["NGRAM"] | None = None
+    speculative_algorithm: Literal["NGRAM", "EAGLE"] | None = None
     speculative_num_draft_tokens: int | None = None
     """As in SGLang, it counts the token before the draft too."""
     kv_cache_dtype: Literal["fp8_e4m3"] | None = None
@@ -37,3 +37,8 @@ class Options:
     hicache_size: float = 0
     """In GB. 0 leaves the size to `hicache_ratio`."""
     skip_kernel_check: bool = False
+    speculative_draft_model_path: str | None = None
+    """With EAGLE. A local folder, as `model_path` is."""
+    speculative_fixed_length: bool = False
+    simulate_accept_length: float | None = None
+    simulate_expert_pool: int | None = None

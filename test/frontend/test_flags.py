@@ -38,6 +38,13 @@ def test_a_pasted_sglang_command(capsys):
         "--quantization awq",
         "--kv-cache-dtype fp4_e2m1",
         "--speculative-algorithm EAGLE",
+        "--speculative-algorithm EAGLE3",
+        "--speculative-draft-model-path head",
+        "--speculative-fixed-length",
+        "--speculative-num-steps 0 --speculative-algorithm EAGLE --speculative-draft-model head",
+        "--simulate-accept-length 2 --speculative-algorithm EAGLE --speculative-draft-model head",
+        "--simulate-accept-length 2 --load-format dummy",
+        "--simulate-expert-pool 20",
         "--grammar-backend outlines",
         "--default-chat-template-kwargs [1]",
         "--config /no/such.yaml",
@@ -56,6 +63,26 @@ def test_a_pasted_sglang_command(capsys):
 def test_refused_by_name(line):
     with pytest.raises(StartupError, match=line.replace("=", " ").split()[0]):
         parse(line)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "positions", "notice"),
+    [
+        ("", 4, ""),
+        ("num-steps=2", 3, ""),
+        ("num-draft-tokens=6", 6, ""),
+        ("num-steps=3 eagle-topk=1 num-draft-tokens=4", 4, ""),
+        ("num-steps=2 num-draft-tokens=8", 3, "becomes 3"),
+        ("num-steps=5 eagle-topk=8 num-draft-tokens=64", 6, "a chain"),
+        ("eagle-topk=4 num-draft-tokens=16", 4, "a chain"),
+    ],
+)
+def test_eagles_lengths_give_one_chain(lengths, positions, notice, capsys):
+    words = ["algorithm=eagle", "draft-model-path=head", *lengths.split()]
+    options = parse(" ".join(f"--speculative-{word}" for word in words)).options
+    assert options.speculative_num_draft_tokens == positions
+    said = capsys.readouterr().err
+    assert notice in said if notice else not said
 
 
 def test_a_refused_flag_is_found_among_ignored_ones():

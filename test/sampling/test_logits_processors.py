@@ -147,10 +147,10 @@ def test_the_gpu_agrees_with_pytorch(vocabulary):
     follow_every_mix(toy_decoder(toy), toy.table)
 
 
-def follow_drafts(decoder, table):
+def follow_drafts(decoder, table, masks_too=False):
     everyone = follow_every_mix(decoder, table, rows=4)
     assert sum(each.drafted for each in everyone) > 20
-    assert not any(each.drafted for each in everyone if each.row.masked)
+    assert any(each.drafted for each in everyone if each.row.masked) == masks_too
 
 
 @pytest.mark.gpu
@@ -199,4 +199,4 @@ def test_the_eager_decoder_keeps_count_and_waits_for_masks():
 
 def test_every_option_is_exact_inside_an_eager_draft():
     table = random_logits(2, RAGGED) / 2
-    follow_drafts(eager_decoder(table, max_positions=8), table)
+    follow_drafts(eager_decoder(table, max_positions=8), table, masks_too=True)

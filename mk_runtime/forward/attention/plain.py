@@ -19,7 +19,7 @@ class PlainAttention:
 
     def __init__(self, group: CacheGroup, index: int, device: torch.device) -> None:
         self._group = index
-        self._window = group.attention.window
+        self._window, self._first_key = group.attention.window, group.attention.first_key
         self._device = device
         self._planned: list[tuple[Chunk, Tensor]] = []
 
@@ -55,7 +55,7 @@ class PlainAttention:
             (queries.float() * head_size**-0.5).transpose(0, 1).reshape(kv_heads, -1, head_size)
         )
         # Tiles merge by log-sum-exp, so one in which a query sees no key gets no weight.
-        oldest = first_visible(start, self._window)
+        oldest = max(first_visible(start, self._window), min(self._first_key, start))
         merged: tuple[Tensor, Tensor] | None = None
         for stop in range(end, oldest, -_TILE_KEYS):
             span = range(max(stop - _TILE_KEYS, oldest), stop)

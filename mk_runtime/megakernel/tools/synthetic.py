@@ -8,10 +8,11 @@ import torch
 
 from mk_runtime.cache.groups import cache_groups
 from mk_runtime.cache.pools import KvPools, PageTables
+from mk_runtime.errors import StartupError
 from mk_runtime.forward.batch import first_visible
 from mk_runtime.megakernel.state import StepState
-from mk_runtime.models.spec import ModelSpec
-from mk_runtime.sizes import PAGE_TOKENS, pages_for
+from mk_runtime.models.spec import ExpertMlp, ModelSpec
+from mk_runtime.sizes import MAX_COLUMNS, PAGE_TOKENS, pages_for
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,17 @@ def place_drafts(state: StepState, lengths: Sequence[int]) -> None:
     state.positions[: rows * most] = (
         (state.positions[:rows] + draft_index).where(wanted, -1).flatten()
     )
+
+
+def first_experts(spec: ModelSpec, count: int, device: torch.device) -> torch.Tensor:
+    """The `allowed_experts` under which tokens share experts, as real neighbouring ones do."""
+    mlp = next((layer.mlp for layer in spec.layers if isinstance(layer.mlp, ExpertMlp)), None)
+    if mlp is None or not mlp.top_k <= count <= mlp.experts:
+        raise StartupError(
+            "An expert pool must lie between the model's top-k and its expert count."
+        )
+    allowed = torch.arange(mlp.experts, device=device) < count
+    return allowed.repeat(len(spec.layers), MAX_COLUMNS, 1)
 
 
 def only_experts(chosen: torch.Tensor, experts: int) -> torch.Tensor:

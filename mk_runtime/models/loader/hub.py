@@ -2,7 +2,8 @@
 
 import errno
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,38 +34,49 @@ def model_folder(
     revision: str | None = None,
     download_dir: str | None = None,
     overrides: Mapping[str, Any] | None = None,
+    flag: str = "--model-path",
+    check: Callable[[Path], object] | None = None,
 ) -> Path:
-    """Without `weights`, only the config and the tokenizer are downloaded."""
+    """Without `weights`, only the config and the tokenizer are downloaded.
+
+    `check` refuses an unsupported model before its gigabytes. By default, it reads its spec.
+    """
     local = Path(name).expanduser()
     try:
         if name and local.is_dir():
             return local.absolute()
         if local.is_file():
-            raise StartupError(f"--model-path {name} is a file: give the folder that holds it.")
+            raise StartupError(f"{flag} {name} is a file: give the folder that holds it.")
     except OSError as error:
-        raise StartupError(f"Cannot read --model-path {name}: {error.strerror}.") from error
+        raise StartupError(f"Cannot read {flag} {name}: {error.strerror}.") from error
     cache = Path(download_dir).expanduser() if download_dir else None
-    folder = Path(_download(name, revision, cache, _SMALL_FILES))
-    read_spec(folder, overrides=overrides)  # Refuse an unsupported model before its gigabytes.
+    folder = Path(_download(flag, name, revision, cache, _SMALL_FILES))
+    (check or partial(read_spec, overrides=overrides))(folder)
     shards = shard_names(folder) if weights else []
     if missing := [shard for shard in shards if not (folder / shard).exists()]:
         # The snapshot's folder is named after its commit, which keeps all downloads on one.
-        files = _download(name, folder.name, cache, missing, dry_run=True)
-        _check_room(name, folder, sum(file.file_size for file in files if file.will_download))
-        _download(name, folder.name, cache, missing)
+        files = _download(flag, name, folder.name, cache, missing, dry_run=True)
+        needed = sum(file.file_size for file in files if file.will_download)
+        _check_room(flag, name, folder, needed)
+        _download(flag, name, folder.name, cache, missing)
     return folder
 
 
-def _check_room(name: str, folder: Path, needed: int) -> None:
+def _check_room(flag: str, name: str, folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise StartupError(
-            f"--model-path {name} needs {needed / 1e9:.1f} GB of disk, and {folder.parents[2]} has "
+            f"{flag} {name} needs {needed / 1e9:.1f} GB of disk, and {folder.parents[2]} has "
             f"{free / 1e9:.1f} GB free: make room, or name another disk with --download-dir."
         )
 
 
 def _download(
-    name: str, revision: str | None, cache: Path | None, files: list[str], dry_run: bool = False
+    flag: str,
+    name: str,
+    revision: str | None,
+    cache: Path | None,
+    files: list[str],
+    dry_run: bool = False,
 ) -> Any:
     """Returns the folder, or after a dry run, the files and their sizes."""
     from huggingface_hub import constants, errors, snapshot_download  # A folder skips this import.
@@ -80,14 +92,14 @@ def _download(
             dry_run=dry_run,
         )
     except errors.HFValidationError as error:
-        raise StartupError(f"--model-path {name} is neither a folder nor a hub name.") from error
+        raise StartupError(f"{flag} {name} is neither a folder nor a hub name.") from error
     except errors.GatedRepoError as error:
         raise StartupError(
-            f"--model-path {name} is gated: accept its terms on the hub and set HF_TOKEN."
+            f"{flag} {name} is gated: accept its terms on the hub and set HF_TOKEN."
         ) from error
     except errors.RepositoryNotFoundError as error:
         raise StartupError(
-            f"--model-path {name} is not a folder, and the hub has no such model that you can read."
+            f"{flag} {name} is not a folder, and the hub has no such model that you can read."
         ) from error
     except errors.RevisionNotFoundError as error:
         raise StartupError(f"--revision {revision} of {name} does not exist.") from error
@@ -100,6 +112,6 @@ def _download(
             advice = f"check that {constants.ENDPOINT} can be reached, or set HTTPS_PROXY"
         cause = str(error.__cause__ or error).strip().partition("\n")[0].partition(". ")[0]
         raise StartupError(
-            f"--model-path {name} is not a folder, and downloading it failed "
+            f"{flag} {name} is not a folder, and downloading it failed "
             f"({cause.rstrip('.') or type(error).__name__}): {advice}."
         ) from error

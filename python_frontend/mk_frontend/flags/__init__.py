@@ -14,6 +14,7 @@ from mk_frontend.flags.engine import add_engine_flags, take_options
 from mk_frontend.flags.others import check_other_flags
 from mk_frontend.flags.parsing import Parser
 from mk_frontend.flags.server import add_server_flags
+from mk_frontend.flags.speculation import add_speculation_flags, settle_speculation
 from mk_frontend.options import Options
 
 
@@ -25,6 +26,7 @@ class Flags:
     download_dir: str | None
     server: dict[str, Any]
     """Fields of SGLang's `ServerArgs`."""
+    draft_revision: str | None = None
 
 
 def parse_flags(argv: Sequence[str], quiet: bool = False) -> Flags:
@@ -38,10 +40,14 @@ def parse_flags(argv: Sequence[str], quiet: bool = False) -> Flags:
         raise StartupError("--config must be written in full, and not inside a config file.")
     if values["model_path"] is None:
         raise StartupError("--model-path is required: a folder, or a Hugging Face name.")
+    if (notices := settle_speculation(values)) and not quiet:
+        print(*notices, sep="\n", file=sys.stderr)
     options = take_options(values)
     values["served_model_name"] = values["served_model_name"] or options.model_path
     values["json_model_override_args"] = json.dumps(options.json_model_override_args)
-    return Flags(options, values.pop("revision"), values.pop("download_dir"), server=values)
+    revision, download_dir = values.pop("revision"), values.pop("download_dir")
+    draft_revision = values.pop("speculative_draft_model_revision")
+    return Flags(options, revision, download_dir, values, draft_revision)
 
 
 def as_flags(values: Mapping[str, Any]) -> list[str]:
@@ -79,6 +85,7 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=version())
     parser.add_argument("--config", help="a YAML file of flags, which the command line overrides")
     add_engine_flags(parser)
+    add_speculation_flags(parser)
     add_server_flags(parser)
     return parser
 

@@ -79,10 +79,6 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     gigabytes = number(float, "0 or a positive number", lambda x: 0 <= x < math.inf)
     add("--hicache-size", type=gigabytes, default=0, help="its size in GB, in place of the ratio")
 
-    add = parser.add_argument_group("speculative decoding").add_argument
-    add("--speculative-algorithm", type=str.upper, choices=["NGRAM"], help="draft by prompt lookup")
-    add("--speculative-num-draft-tokens", type=count, help="positions a step (default and most: 8)")
-
 
 def take_options(values: dict[str, Any]) -> Options:
     """Removes the fields of `Options` from the parsed flags."""

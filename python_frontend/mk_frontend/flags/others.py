@@ -45,7 +45,7 @@ IGNORED = (
     "--hicache-host-memory-*", "--hicache-io-backend", "--hicache-mem-layout",
     "--hicache-write-policy", "--hicache-storage-prefetch-*",
     # Drafts, which are one chain here
-    "--speculative-ngram-*", "--speculative-num-steps", "--speculative-eagle-topk",
+    "--speculative-ngram-*",
     # Processes, loading and logging
     "--*tokenizer-worker-num", "--soft-watchdog-timeout", "--weight-loader-*",
     "--model-loader-extra-config", "--decode-log-interval", "--show-time-cost",

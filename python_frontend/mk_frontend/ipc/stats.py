@@ -80,11 +80,14 @@ class StatsPublisher:
             self._last_step += f", {stats.limit_share:.0%} of the memory limit"
         seconds = time.monotonic() - self._unlogged_since
         if self._unlogged_tokens and seconds >= LOG_EVERY:
+            accepted = f", accept len: {stats.accept_length:.2f}" if stats.accept_length else ""
+            if accepted and self._info.details.get("simulated_accept_length"):
+                accepted += " (simulated)"
             logger.info(
                 f"Decode batch, #running-req: {stats.running}, #token: {stats.used_tokens}, "
                 f"token usage: {snapshot.token_usage:.2f}, "
                 f"gen throughput (token/s): {self._unlogged_tokens / seconds:.2f}, "
-                f"#queue-req: {stats.waiting}{self._last_step}"
+                f"#queue-req: {stats.waiting}{accepted}{self._last_step}"
             )
             self._unlogged_tokens = 0
 

@@ -1,0 +1,1 @@
+"""Draft models: their configs, their fit to a target, and their weights."""
