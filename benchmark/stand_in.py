@@ -17,7 +17,8 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from mk_runtime.errors import StartupError
-from mk_runtime.models.config import read_json, spec_from_config
+from mk_runtime.models.config import spec_from_config
+from mk_runtime.models.fields import read_json
 
 DATA = Path(__file__).parent.parent / "test" / "data"
 TEMPLATE = Path(__file__).with_suffix(".jinja")

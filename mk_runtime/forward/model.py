@@ -31,7 +31,6 @@ class Forward:
         """`plain` keeps to plain PyTorch even where faster kernels would run."""
         self.spec = spec
         self.device = weights.embedding.device
-        self._weights = weights
         self._kv = [pools.layer(index) for index in range(len(spec.layers))]
         self._groups = [pools.place(index)[0] for index in range(len(spec.layers))]
         self._frequencies = {
@@ -41,6 +40,7 @@ class Forward:
         }
         dtype = weights.embedding.dtype
         self._ops = choose_ops(spec, dtype, self.device, plain)
+        self._weights: Weights = self._ops.prepared(weights)
         self._attention = choose_attention(pools.groups, dtype, self.device, plain)
         self._kv_scales = [
             layer.kv_scales if pools.groups[group].is_fp8 else None

@@ -29,7 +29,9 @@ def why_shape_unsupported(geometry: Geometry) -> str | None:
     mlps = {layer.mlp for layer in spec.layers}
     routers = [mlp for mlp in mlps if isinstance(mlp, ExpertMlp)]
     heights = [spec.vocab_size, *(mlp.experts for mlp in routers)]
+    formats = {format.name for layer in spec.layers for format in layer.formats.values()}
     missing = {
+        "block-scaled FP8": "fp8_blocks" in formats,
         f"heads of size {mixer.head_size}": mixer.head_size not in (64, 128),
         "more than 8 query heads a KV head": mixer.query_heads > 8 * mixer.kv_heads,
         "softmax routing that is not renormalised": any(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from mk_runtime.errors import StartupError
@@ -97,6 +98,18 @@ class Fields:
         for name in names:
             if self.get(name):
                 raise self.error(name, "that feature is not supported")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())  # Given bytes, json detects a BOM and UTF-16.
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(values, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return values
 
 
 def _either(values: Sequence[object]) -> str:

@@ -57,15 +57,19 @@ class ExpertMlp:
 class WeightFormat:
     """How a matrix lies in memory. By default in the model's dtype, without scales."""
 
-    name: Literal["plain", "fp8_rows"] = "plain"
+    name: Literal["plain", "fp8_rows", "fp8_blocks"] = "plain"
     value_bytes: int | None = None
     row_scale_bytes: int = 0
     quantises_inputs: bool = False
     """Whether prefill may round each token's input to this format too."""
+    scale_block: int = 0
+    """The side of the square blocks that each have a float32 scale, if there are such."""
 
     def nbytes(self, shape: tuple[int, ...], itemsize: int) -> int:
         *rows, depth = shape
-        return math.prod(rows) * (depth * (self.value_bytes or itemsize) + self.row_scale_bytes)
+        row_bytes = depth * (self.value_bytes or itemsize) + self.row_scale_bytes
+        blocks = math.prod(shape) // self.scale_block**2 if self.scale_block else 0
+        return math.prod(rows) * row_bytes + 4 * blocks
 
 
 PLAIN = WeightFormat()
@@ -113,3 +117,10 @@ class ModelSpec:
             "gate_up": (*experts, 2 * layer.mlp.width, hidden),
             "down": (*experts, hidden, layer.mlp.width),
         }
+
+    def parts(self, layer: LayerSpec, matrix: str) -> tuple[int, ...]:
+        """The heights of the checkpoint's matrices that are stacked in one of ours."""
+        height = self.matrices(layer)[matrix][-2]
+        if matrix == "qkv":
+            return layer.mixer.query_values, *[layer.mixer.kv_values // 2] * 2
+        return (height // 2,) * 2 if matrix == "gate_up" else (height,)

@@ -14,7 +14,9 @@ from mk_runtime.models.loader.hub import model_folder
 from mk_runtime.sampling.logprobs import score_tokens
 from mk_runtime.sampling.params import Sampling
 from support.checkpoints import (
+    BLOCK_SIZES,
     FP8_IGNORES,
+    block_fp8_checkpoints,
     fp8_checkpoints,
     reference_greedy,
     reference_logprobs,
@@ -78,6 +80,12 @@ def test_logprobs_whole_decoded_and_in_ragged_chunks(model, sizes):
 @pytest.mark.parametrize("family", FP8_IGNORES)
 def test_fp8_gives_the_logprobs_of_the_restored_weights(family):
     fp8, restored = fp8_checkpoints(family)
+    assert_matches_transformers(fp8, lambda: 100, reference=restored)
+
+
+@pytest.mark.parametrize("family", BLOCK_SIZES)
+def test_block_scaled_fp8_gives_the_logprobs_of_the_restored_weights(family):
+    fp8, restored = block_fp8_checkpoints(family)
     assert_matches_transformers(fp8, lambda: 100, reference=restored)
 
 

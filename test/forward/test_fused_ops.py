@@ -13,7 +13,9 @@ import torch
 from mk_runtime.forward.ops import plain_ops
 from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.models.quantization.compressed_tensors import FP8_ROWS
+from mk_runtime.models.quantization.fp8_blocks import Fp8Blocks
 from mk_runtime.models.quantization.fp8_rows import FP8
+from mk_runtime.models.quantization.qwen_fp8 import FP8_BLOCKS
 from mk_runtime.models.spec import Attention, ExpertMlp, Rope
 from support.paged import north_spec
 
@@ -134,6 +136,7 @@ def test_choose_experts(fused_ops, mlp):
         (70, 3, 272, 144, "weights"),
         (128, 3, 272, 144, "activations"),
         (129, 3, 272, 144, "activations"),
+        (70, 3, 384, 256, "blocks"),
     ],
 )
 def test_add_experts(fused_ops, monkeypatch, tokens, top_k, hidden, width, fp8):
@@ -144,7 +147,7 @@ def test_add_experts(fused_ops, monkeypatch, tokens, top_k, hidden, width, fp8):
     spec = north_spec(2, hidden_size=hidden, intermediate_size=width, num_experts=12, vocab_size=8)
     if fp8:
         format = replace(FP8_ROWS, quantises_inputs=fp8 == "activations")
-        formats = dict.fromkeys(["gate_up", "down"], format)
+        formats = dict.fromkeys(["gate_up", "down"], FP8_BLOCKS if fp8 == "blocks" else format)
         spec = replace(spec, layers=[replace(each, formats=formats) for each in spec.layers])
     layer = dummy_weights(spec, DTYPE, DEVICE).layers[1]
     layer.down.store(randn(*layer.down.shape) * randn(12, hidden, 1) * 0.3 / width**0.5)
@@ -159,3 +162,33 @@ def test_add_experts(fused_ops, monkeypatch, tokens, top_k, hidden, width, fp8):
         assert 0.01 < (residual - expected).norm() / (expected - before).norm() < 0.08
     else:
         assert_close(residual, expected)
+
+
+@runs_triton
+@pytest.mark.parametrize("rows", [1, 4, 7])
+def test_quantise_blocks(fused_ops, rows):
+    from mk_runtime.forward.ops.block_products import quantise_blocks
+
+    inputs = (randn(rows, 8, 128) * randn(rows, 8, 1).exp()).flatten(1)
+    values, scales = quantise_blocks(inputs)
+    assert len(values) % 4 == 0 and not values[rows:].float().any()
+    peaks = inputs.view(rows, 8, 128).abs().amax(2).float()
+    torch.testing.assert_close(scales.T[:rows], peaks / 448)
+    restored = (values.float().view(-1, 8, 128) * scales.T[..., None])[:rows].flatten(1)
+    # Triton's interpreter loses the carry when it rounds to FP8, which halves a few values.
+    assert ((restored - inputs).abs() <= inputs.abs() / 15).float().mean() > 0.9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 7, 850])
+@pytest.mark.parametrize("shape", [(384, 512), (1024, 5120)], ids=str)
+def test_products_with_block_scales(fused_ops, rows, shape):
+    from mk_runtime.forward.ops.block_products import NativeFp8Blocks
+
+    plain = Fp8Blocks.empty(shape, FP8_BLOCKS, device=DEVICE)
+    plain.store(randn(*shape))
+    plain.scales.mul_(torch.rand_like(plain.scales))
+    inputs = randn(rows, shape[1])
+    found = NativeFp8Blocks(plain.values, plain.scales, plain.format).linear(inputs)
+    expected = inputs.float() @ plain.dequantised().T
+    assert (found - expected).norm() / expected.norm() < 0.04

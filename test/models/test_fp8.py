@@ -90,7 +90,6 @@ def test_fp8_tensors_without_their_config_are_refused(tmp_path):
     ("path", "value"),
     [
         ("quant_method", "awq"),
-        ("quant_method", "fp8"),
         ("format", "pack-quantized"),
         ("quantization_status", "frozen"),
         ("kv_cache_scheme.type", "int"),

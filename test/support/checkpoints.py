@@ -83,6 +83,12 @@ FP8_IGNORES = {
     "cohere2_moe": ["lm_head", "re:.*self_attn.*", r"re:.*mlp\.gate$"],
     "qwen3": ["lm_head", "model.layers.1.mlp.down_proj"],
 }
+# Block scales need matrices of whole blocks.
+_WHOLE_BLOCKS = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 384}
+BLOCK_SIZES = {
+    "qwen3": _WHOLE_BLOCKS,
+    "qwen3_moe": _WHOLE_BLOCKS | {"moe_intermediate_size": 128, "num_hidden_layers": 2},
+}
 
 
 def small_checkpoint(family="cohere2_moe", *, fused_experts=False, **overrides):
@@ -93,6 +99,13 @@ def small_checkpoint(family="cohere2_moe", *, fused_experts=False, **overrides):
 def fp8_checkpoints(family="cohere2_moe"):
     """A small checkpoint as compressed-tensors quantises it, and as that library restores it."""
     folder = _cached(jobs.quantise, str(small_checkpoint(family)), FP8_IGNORES[family])
+    return folder / "fp8", folder / "restored"
+
+
+def block_fp8_checkpoints(family, *, kept=(), scale_dtype="float32", fused_experts=False):
+    """A small checkpoint with a scale for each block, and as transformers restores it."""
+    source = small_checkpoint(family, fused_experts=fused_experts, **BLOCK_SIZES[family])
+    folder = _cached(jobs.quantise_blocks, str(source), ["lm_head", *kept], scale_dtype)
     return folder / "fp8", folder / "restored"
 
 

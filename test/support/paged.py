@@ -18,6 +18,12 @@ def real_config(name):
 
 
 NORTH = real_config("north-mini-code")
+BLOCK_SCHEME = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
 
 
 def fp8_scheme(ignore=("lm_head", "re:.*self_attn.*", r"re:.*mlp\.gate$")):

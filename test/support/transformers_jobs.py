@@ -3,8 +3,10 @@
 A job with an `output` leaves its result in that folder.
 """
 
+import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -66,6 +68,40 @@ def quantise(output, source, ignore):
     compressor.update_config(output / "fp8")
     compressor.decompress_model(model)
     save("restored")
+
+
+def quantise_blocks(output, source, kept, scale_dtype):
+    """As Qwen's releases, by transformers' own quantiser and then back through its inverse."""
+    from safetensors.torch import load_file, save_file
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    scheme = FineGrainedFP8Config(modules_to_not_convert=kept)
+    quantiser = SimpleNamespace(quantization_config=scheme)
+    torch.manual_seed(0)
+    fp8, restored = {}, {}
+    for shard in Path(source).glob("*.safetensors"):
+        for name, tensor in load_file(shard).items():
+            parts = {name: tensor}
+            if "_proj" in name and not any(module in name for module in [*kept, "visual"]):
+                # Blocks of unlike sizes, so that a scale in the wrong place shows.
+                for axis in (-2, -1):
+                    for block in tensor.split(128, axis):
+                        block.mul_(torch.empty(()).uniform_(0.6, 1.4))
+                parts = Fp8Quantize(quantiser).convert(parts)
+            if len(parts) == 2:
+                scale = name + "_scale_inv"
+                parts[scale] = parts[scale].to(getattr(torch, scale_dtype))
+                tensor = Fp8Dequantize(quantiser)._dequantize_one(*parts.values(), torch.float32)
+            fp8, restored[name] = fp8 | parts, tensor
+    config = json.loads(Path(source, "config.json").read_text())
+    for name, tensors, extra in (
+        ("fp8", fp8, {"quantization_config": scheme.to_dict()}),
+        ("restored", restored, {}),
+    ):
+        (output / name).mkdir()
+        (output / name / "config.json").write_text(json.dumps(config | extra))
+        save_file(tensors, output / name / "model.safetensors", {"format": "pt"})
 
 
 def logprobs(output, folder, sequences):

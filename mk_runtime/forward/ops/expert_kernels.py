@@ -81,13 +81,15 @@ def project(
     OUTPUTS: tl.constexpr,
     CHOICES_A_ROW: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ):
     """Write an output row for each choice. A program takes a tile of one expert's product.
 
     `matrices` describes `[expert and part, output, input]`. If its blocks have two parts, those are
     gate and up, and SwiGLU joins them. The grid may be too long, since the host has no counts.
-    FP8 inputs and FP8 matrices come with a scale for each row, and others with None.
+    FP8 inputs and FP8 matrices come with a scale for each row, and others with None. With a
+    `SCALE_BLOCK`, the matrices have one for each square block of that size.
     """
     # Programs that run together then share an expert, whose matrix comes from memory only once.
     column_blocks: tl.constexpr = (OUTPUTS - 1) // matrices.block_shape[1] + 1
@@ -102,10 +104,10 @@ def project(
         where = (listed, rows, expert, column_block)
         if rows <= ROWS // 2:
             _tile(inputs, input_scales, matrices, scales, outputs, where,
-                  INPUTS, OUTPUTS, CHOICES_A_ROW, ROWS // 2)  # fmt: skip
+                  INPUTS, OUTPUTS, CHOICES_A_ROW, SCALE_BLOCK, ROWS // 2)  # fmt: skip
         else:
             _tile(inputs, input_scales, matrices, scales, outputs, where,
-                  INPUTS, OUTPUTS, CHOICES_A_ROW, ROWS)  # fmt: skip
+                  INPUTS, OUTPUTS, CHOICES_A_ROW, SCALE_BLOCK, ROWS)  # fmt: skip
 
 
 @triton.jit
@@ -119,6 +121,7 @@ def _tile(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     CHOICES_A_ROW: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ):
     listed, rows, expert, column_block = where
@@ -129,16 +132,24 @@ def _tile(
     choice = tl.load(listed + tl.arange(0, ROWS)[:, None], mask=live, other=0).to(tl.int64)
     depth = tl.arange(0, DEPTH)[None, :]
     source = inputs + choice // CHOICES_A_ROW * INPUTS + depth
+    if SCALE_BLOCK:
+        output = tl.arange(0, PARTS * COLUMNS)[:, None]
+        within = tl.minimum(column_block * COLUMNS + output % COLUMNS, OUTPUTS - 1)
+        block_row = ((expert * PARTS + output // COLUMNS) * OUTPUTS + within) // SCALE_BLOCK
+        block_scales = scales + block_row * (INPUTS // SCALE_BLOCK)
 
     total = tl.zeros((ROWS, PARTS * COLUMNS), tl.float32)
     for first in range(0, INPUTS, DEPTH):
         inside = live if INPUTS % DEPTH == 0 else live & (first + depth < INPUTS)
         x = tl.load(source + first, mask=inside, other=0.0)
         block = matrices.load([expert * PARTS, column_block * COLUMNS, first])
-        total = tl.dot(x, block.reshape(PARTS * COLUMNS, DEPTH).to(x.dtype).T, total)
+        block = block.reshape(PARTS * COLUMNS, DEPTH)
+        if SCALE_BLOCK:
+            block = block.to(tl.float32) * tl.load(block_scales + first // SCALE_BLOCK)
+        total = tl.dot(x, block.to(x.dtype).T, total)
     if input_scales is not None:
         total *= tl.load(input_scales + choice // CHOICES_A_ROW)
-    if scales is not None:
+    if scales is not None and not SCALE_BLOCK:
         place = tl.arange(0, PARTS * COLUMNS)[None, :]
         row = column_block * COLUMNS + place % COLUMNS
         total *= tl.load(

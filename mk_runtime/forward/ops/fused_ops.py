@@ -1,5 +1,7 @@
 """The operations of `plain_ops` for BF16 on Hopper: few launches, and none waits for the GPU."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -7,10 +9,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from mk_runtime.forward.batch import FEW_TOKENS
 from mk_runtime.forward.ops import expert_kernels
 from mk_runtime.forward.ops import triton_kernels as kernels
+from mk_runtime.forward.ops.block_products import with_native_products
 from mk_runtime.forward.ops.triton_launch import launch
 from mk_runtime.models.quantization.fp8_rows import FP8, FP8_MAX, LEAST_SCALE
 from mk_runtime.models.spec import Attention, ExpertMlp
-from mk_runtime.models.weights import LayerWeights, Matrix
+from mk_runtime.models.weights import LayerWeights, Matrix, Weights
 from mk_runtime.sizes import PAGE_TOKENS, ceil_div
 
 _HEAD_BLOCK = 8
@@ -18,6 +21,10 @@ _COLUMN_BLOCK = 1024
 _TOKEN_BLOCK = 1024
 # One tile serves every batch: on an H100, no other that we tried was over 5% faster at any size.
 _TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH = 128, 256, 64
+
+
+def prepared(weights: Weights) -> Weights:
+    return replace(weights, layers=tuple(map(with_native_products, weights.layers)))
 
 
 def rotate_and_store(
@@ -148,6 +155,7 @@ def _project(
         OUTPUTS=width,
         CHOICES_A_ROW=choices_a_row,
         EXPERT_BLOCK=_power_of_two(experts),
+        SCALE_BLOCK=matrices.format.scale_block,
         ROWS=_TILE_ROWS,
         num_warps=8,
         num_stages=4,

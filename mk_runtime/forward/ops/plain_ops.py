@@ -6,8 +6,13 @@ from torch import Tensor
 
 from mk_runtime.models.quantization.fp8_rows import FP8, FP8_MAX
 from mk_runtime.models.spec import Attention, ExpertMlp
-from mk_runtime.models.weights import LayerWeights
+from mk_runtime.models.weights import LayerWeights, Weights
 from mk_runtime.sizes import PAGE_TOKENS
+
+
+def prepared(weights: Weights) -> Weights:
+    """The same memory, in matrices that multiply with this back end's kernels."""
+    return weights
 
 
 def rotation_of(angles: Tensor, gain: float) -> Tensor:

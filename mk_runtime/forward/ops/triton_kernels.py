@@ -97,3 +97,25 @@ def quantise_rows(
     scale = tl.maximum(tl.max(tl.abs(x), 0) / FP8_MAX, LEAST_SCALE)
     tl.store(scales + row, scale)
     tl.store(values + row * WIDTH + column, x / scale, column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def quantise_blocks(
+    inputs,
+    values,
+    scales,
+    rows,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    FP8_MAX: tl.constexpr,
+    LEAST_SCALE: tl.constexpr,
+):
+    """A program takes a group of one row's blocks. `scales` is `[block, row]`."""
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1) * GROUP + tl.arange(0, GROUP)[:, None]
+    place = row * WIDTH + block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    x = tl.load(inputs + place, mask=row < rows, other=0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) / FP8_MAX, LEAST_SCALE)
+    tl.store(scales + block * tl.num_programs(0) + row, scale)
+    tl.store(values + place, x / scale)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from mk_runtime.errors import StartupError
+from mk_runtime.models.quantization.fp8_blocks import Fp8Blocks
 from mk_runtime.models.quantization.fp8_rows import Fp8Rows
 from mk_runtime.models.spec import ExpertMlp, LayerSpec, ModelSpec
 from mk_runtime.models.weights import LayerWeights, Matrix, Weights
 
-_MATRICES = {"plain": Matrix, "fp8_rows": Fp8Rows}
+_MATRICES = {"plain": Matrix, "fp8_rows": Fp8Rows, "fp8_blocks": Fp8Blocks}
 _CGROUP = Path("/sys/fs/cgroup")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from mk_runtime.errors import StartupError
-from mk_runtime.models.config import read_json
+from mk_runtime.models.fields import read_json
 
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -38,6 +38,16 @@ def shard_names(folder: Path) -> list[str]:
         if not isinstance(name, str) or Path(name).name != name or not name.isprintable():
             raise StartupError(f"{index} lists the shard {name!r}, which is not a file name.")
     return sorted(set(shard_of.values()))
+
+
+def tensor_names(folder: Path) -> list[str]:
+    """From the index while the shards are yet to be downloaded. Empty if there is no telling."""
+    try:
+        if shard_names(folder) == [_SINGLE]:
+            return list(stored_tensors(folder))
+        return list(read_json(folder / INDEX)["weight_map"])
+    except StartupError:  # Loading names the fault, and random weights need no checkpoint.
+        return []
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:

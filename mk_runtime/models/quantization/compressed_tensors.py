@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mk_runtime.models.fields import Fields
-from mk_runtime.models.spec import ExpertMlp, LayerSpec, ModelSpec, WeightFormat
+from mk_runtime.models.quantization.modules import modules_of
+from mk_runtime.models.spec import LayerSpec, ModelSpec, WeightFormat
 
 FP8_ROWS = WeightFormat("fp8_rows", value_bytes=1, row_scale_bytes=4, quantises_inputs=True)
 _EIGHT_BIT_FLOATS = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -18,12 +19,7 @@ def quantised_on_load(spec: ModelSpec) -> ModelSpec:
     return spec if spec.quantization else replace(spec, layers=layers, quantization="on load")
 
 
-def as_stored(spec: ModelSpec, config: Fields) -> ModelSpec:
-    name = "quantization_config" if config.get("quantization_config") else "compression_config"
-    if not config.get(name):
-        return spec
-    scheme = config.section(name)
-    scheme.choice("quant_method", ["compressed-tensors"])
+def as_stored(spec: ModelSpec, scheme: Fields) -> ModelSpec:
     scheme.forbid("sparsity_config", "transform_config")
     if scheme.get("kv_cache_scheme"):
         kv = scheme.section("kv_cache_scheme")
@@ -48,7 +44,10 @@ def as_stored(spec: ModelSpec, config: Fields) -> ModelSpec:
         return found.pop()
 
     def with_formats(index: int, layer: LayerSpec) -> LayerSpec:
-        modules = _modules(f"model.layers.{index}", layer)
+        modules = {
+            name: [f"model.layers.{index}.{module}" for module in within]
+            for name, within in modules_of(layer).items()
+        }
         return replace(layer, formats={name: fp8 for name in modules if is_fp8(modules[name])})
 
     layers = tuple(with_formats(*each) for each in enumerate(spec.layers))
@@ -81,16 +80,3 @@ def _matcher(fields: Fields, name: str) -> Callable[[str], bool]:
     return lambda module: (
         "Linear" in entries or module in entries or any(each.match(module) for each in patterns)
     )
-
-
-def _modules(prefix: str, layer: LayerSpec) -> dict[str, list[str]]:
-    """The checkpoint's modules that make up each of a layer's matrices."""
-    mlps = [f"{prefix}.mlp"]
-    if isinstance(layer.mlp, ExpertMlp):
-        mlps = [f"{prefix}.mlp.experts.{expert}" for expert in range(layer.mlp.experts)]
-    return {
-        "qkv": [f"{prefix}.self_attn.{part}_proj" for part in "qkv"],
-        "attention_out": [f"{prefix}.self_attn.o_proj"],
-        "gate_up": [f"{mlp}.{part}_proj" for mlp in mlps for part in ("gate", "up")],
-        "down": [f"{mlp}.down_proj" for mlp in mlps],
-    }
