@@ -48,7 +48,8 @@ class CacheGroup:
 
 def cache_groups(spec: ModelSpec, dtype: torch.dtype) -> tuple[CacheGroup, ...]:
     def group(kind: str, window: int | None) -> CacheGroup:
-        layers = tuple(i for i, layer in enumerate(spec.layers) if layer.mixer.window == window)
-        return CacheGroup(kind, layers, replace(spec.layers[0].mixer, window=window), dtype)
+        mixers = enumerate(layer.mixer for layer in spec.layers)
+        layers = (i for i, each in mixers if isinstance(each, Attention) and each.window == window)
+        return CacheGroup(kind, tuple(layers), replace(spec.attention, window=window), dtype)
 
     return group("full", None), *([group("sliding", spec.window)] if spec.window else [])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mk_runtime.cache.groups import CacheGroup, cache_groups
+from mk_runtime.cache.states import StatePool
 from mk_runtime.models.spec import ModelSpec
 from mk_runtime.sizes import PAGE_TOKENS as PAGE_TOKENS
 
@@ -27,16 +28,24 @@ class KvPools:
     last_hidden: Tensor | None = None
     """For a draft model: the target's hidden state at the last filled position of each page of
     the full group. The entry of the position after it is made from that."""
+    states: StatePool | None = None
+    """Of the recurrent layers, which are in no group."""
 
     @staticmethod
     def allocate(
         spec: ModelSpec, pages: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> "KvPools":
-        """`pages` has a count for each group, which includes page 0."""
+        """`pages` has a count for each group, which includes page 0.
+
+        For a model with recurrent layers, the last count is that of the slots for their states.
+        """
         groups = cache_groups(spec, dtype)
         shapes = ((len(g.layers), 2, pages[i], *g.page_shape) for i, g in enumerate(groups))
         tensors = tuple(torch.zeros(shape, dtype=dtype, device=device) for shape in shapes)
-        return KvPools(spec, groups, tensors)
+        if (mixer := spec.delta_net) is None:
+            return KvPools(spec, groups, tensors)
+        layers = sum(layer.mixer == mixer for layer in spec.layers)
+        return KvPools(spec, groups, tensors, states=StatePool(mixer, layers, pages[-1], device))
 
     def place(self, layer: int) -> tuple[int, int]:
         """A layer's group, and its place among that group's layers."""

@@ -12,8 +12,9 @@ from mk_runtime.forward.attention.late_start import LateStartAttention
 from mk_runtime.forward.attention.paged import HEAD_SIZES, FlashAttention, scratch_bytes
 from mk_runtime.forward.attention.plain import PlainAttention
 from mk_runtime.forward.batch import Chunk
+from mk_runtime.forward.delta_net import plain as plain_delta_net
 from mk_runtime.forward.ops import plain_ops
-from mk_runtime.models.spec import ModelSpec
+from mk_runtime.models.spec import DeltaNet, ModelSpec
 
 
 class AttentionBackend(Protocol):
@@ -37,6 +38,17 @@ def choose_ops(
     from mk_runtime.forward.ops import fused_ops  # A CPU build of torch comes without Triton.
 
     return fused_ops
+
+
+def choose_delta_net_ops(
+    mixer: DeltaNet, dtype: torch.dtype, device: torch.device, plain: bool
+) -> ModuleType:
+    fits = dtype == torch.bfloat16 and mixer.key_size == mixer.value_size == 128
+    if plain or not fits or not _is_hopper(device):
+        return plain_delta_net
+    from mk_runtime.forward.delta_net import fused
+
+    return fused
 
 
 def choose_attention(

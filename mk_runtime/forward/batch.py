@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mk_runtime.cache.pools import PageTables
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.sizes import PAGE_TOKENS, pages_for
 
 FEW_TOKENS = 2 * PAGE_TOKENS
@@ -25,6 +26,10 @@ class Chunk:
     """Must reach `end`. Entries wholly behind the window of `start` are never read."""
     only_last: bool = False
     """Only the last token needs an output, so the last layer gives the others just their KV."""
+    state: SequenceState | None = None
+    """For recurrent layers. It must have come as far as `start`, pending updates included."""
+    tentative: bool = False
+    """The tokens of a decode step, which enter the state only if the next chunk follows them."""
 
     @property
     def output_rows(self) -> int:

@@ -5,10 +5,12 @@ import math
 import torch
 
 from mk_runtime.cache.groups import cache_groups
+from mk_runtime.cache.states import Updates
 from mk_runtime.forward.backends import attention_scratch_bytes
 from mk_runtime.models.spec import ExpertMlp, LayerSpec, ModelSpec
 from mk_runtime.sampling.logprobs import LOGIT_ROWS
 from mk_runtime.sampling.sampler import ROWS_AT_ONCE
+from mk_runtime.sizes import MAX_COLUMNS
 
 _SAMPLER_BYTES_A_LOGIT = 64
 # cuBLAS and CUTLASS keep workspaces of their own.
@@ -26,6 +28,7 @@ def activation_bytes(
     return (
         tokens * max(_bytes_a_token(spec, layer, dtype.itemsize) for layer in spec.layers)
         + attention_scratch_bytes(cache_groups(spec, kv_dtype or dtype), dtype, device)
+        + _state_bytes(spec)
         + _logit_bytes(spec)
         + _widened_bytes(spec, dtype)
         + (_CUDA_LIBRARY_BYTES if device.type == "cuda" else 0)
@@ -35,13 +38,22 @@ def activation_bytes(
 def _bytes_a_token(spec: ModelSpec, layer: LayerSpec, itemsize: int) -> int:
     """The residual and its norms live throughout. The mixer and the MLP use the rest in turn."""
     mixer, mlp = layer.mixer, layer.mlp
-    throughout = 4 * (4 * spec.hidden_size + 3 * mixer.head_size)
-    attention = (mixer.query_values + mixer.kv_values) * (itemsize + 3 * 4)  # RoPE is in float32.
+    throughout = 4 * (4 * spec.hidden_size + 3 * spec.attention.head_size)
+    mixing = sum(mixer.projections) * (itemsize + 3 * 4)  # RoPE and convolutions are in float32.
     inner = 4 * mlp.width * itemsize
     if isinstance(mlp, ExpertMlp):
         one_choice = spec.hidden_size * itemsize + inner + 32
         inner = mlp.top_k * one_choice + 8 * mlp.experts + 4 * spec.hidden_size
-    return throughout + max(attention, inner)
+        inner += 4 * mlp.shared_width * itemsize
+    return throughout + max(mixing, inner)
+
+
+def _state_bytes(spec: ModelSpec) -> int:
+    """Copies of a layer's states for a full batch, and the pending updates of two decode steps."""
+    if (mixer := spec.delta_net) is None:
+        return 0
+    updates = sum(map(math.prod, Updates.shapes(mixer))) * len(spec.layers)
+    return 4 * MAX_COLUMNS * (3 * mixer.state_values + 2 * updates)
 
 
 def _widened_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:

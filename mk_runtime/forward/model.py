@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mk_runtime.cache.pools import KvPools
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.forward import batch
-from mk_runtime.forward.backends import choose_attention, choose_ops
+from mk_runtime.forward.backends import choose_attention, choose_delta_net_ops, choose_ops
 from mk_runtime.forward.batch import Chunk
+from mk_runtime.forward.delta_net.layers import DeltaNetLayers
 from mk_runtime.forward.memory import activation_bytes
 from mk_runtime.forward.ops.plain_ops import rotation_of
 from mk_runtime.forward.routing import Routing, route
-from mk_runtime.models.spec import ExpertMlp, ModelSpec, Rope
+from mk_runtime.models.spec import Attention, ExpertMlp, ModelSpec, Rope
 from mk_runtime.models.weights import Matrix, Weights
 from mk_runtime.sampling.logprobs import LOGIT_ROWS
 from mk_runtime.sizes import PAGE_TOKENS, pages_for
@@ -31,8 +33,10 @@ class Forward:
         """`plain` keeps to plain PyTorch even where faster kernels would run."""
         self.spec = spec
         self.device = weights.embedding.device
-        self._kv = [pools.layer(index) for index in range(len(spec.layers))]
-        self._groups = [pools.place(index)[0] for index in range(len(spec.layers))]
+        mixers = dict(enumerate(layer.mixer for layer in spec.layers))
+        self._mixers = {i: each for i, each in mixers.items() if isinstance(each, Attention)}
+        self._kv = {index: pools.layer(index) for index in self._mixers}
+        self._groups = {index: pools.place(index)[0] for index in self._mixers}
         self._frequencies = {
             rope: torch.tensor(rope.inverse_frequencies, dtype=torch.float32, device=self.device)
             for rope in {layer.mixer.rope for layer in spec.layers}
@@ -42,10 +46,18 @@ class Forward:
         self._ops = choose_ops(spec, dtype, self.device, plain)
         self._weights: Weights = self._ops.prepared(weights)
         self._attention = choose_attention(pools.groups, dtype, self.device, plain)
-        self._kv_scales = [
-            layer.kv_scales if pools.groups[group].is_fp8 else None
-            for layer, group in zip(weights.layers, self._groups, strict=True)
+        self._kv_scales = {
+            index: weights.layers[index].kv_scales if pools.groups[group].is_fp8 else None
+            for index, group in self._groups.items()
+        }
+        self._qk_norms = [
+            each.float() + 1 if spec.centred_norms and each is not None else each
+            for each in (layer.qk_norm for layer in weights.layers)
         ]
+        self._delta_net = None
+        if pools.states:
+            ops = choose_delta_net_ops(pools.states.mixer, dtype, self.device, plain)
+            self._delta_net = DeltaNetLayers(spec, pools.states, ops)
 
     @torch.no_grad()
     def hidden(
@@ -57,6 +69,8 @@ class Forward:
         """
         for attention in self._attention.values():
             attention.plan(chunks)
+        if self._delta_net:
+            self._delta_net.plan(chunks)
         slots = {group: batch.kv_slots(chunks, group, self.device) for group in self._attention}
         positions = batch.positions(chunks, self.device)[:, None].float()
         rotations = {
@@ -67,14 +81,21 @@ class Forward:
             residual = F.embedding(batch.token_ids(chunks, self.device), self._weights.embedding)
         drops_rows = sum(chunk.output_rows for chunk in chunks) < len(residual)
         for index, layer in enumerate(self._weights.layers):
-            group, normed = self._groups[index], self._norm(residual, layer.norm)
-            queries = self._store_kv(index, normed, rotations, slots[group])
+            group, normed = self._groups.get(index), self._norm(residual, layer.norm)
+            if group is None:
+                assert self._delta_net
+                heads = self._delta_net(index, layer, normed)
+            else:
+                heads = self._store_kv(index, normed, rotations, slots[group])
             if drops_rows and layer is self._weights.layers[-1]:
                 tails, rows = batch.outputs(chunks, self.device)
-                self._attention[group].plan(tails)
-                residual, normed, queries = residual[rows], normed[rows], queries[rows]
-            layer.attention_out.add_linear(residual, self._attend(index, queries).flatten(1))
-            del queries  # The MLP gets their memory.
+                if group is not None:
+                    self._attention[group].plan(tails)
+                residual, normed, heads = residual[rows], normed[rows], heads[rows]
+            if group is not None:
+                heads = self._attend(index, heads)
+            layer.attention_out.add_linear(residual, heads.flatten(1))
+            del heads  # The MLP gets their memory.
             if layer.mlp_norm is not None:
                 normed = self._norm(residual, layer.mlp_norm)
             self._add_mlp(index, residual, normed, routing)
@@ -94,11 +115,11 @@ class Forward:
         """Compile or load the kernels for batches up to this size. Leaves the pools unchanged."""
         on_gpu = self.device.type == "cuda"
         for group, attention in self._attention.items():
-            attention.warm_up(*self._kv[self._groups.index(group)])
+            attention.warm_up(*next(self._kv[i] for i in self._kv if self._groups[i] == group))
         for tokens in (batch.FEW_TOKENS, batch.FEW_TOKENS + 1) if on_gpu else (1,):
-            pages = [[0] * pages_for(tokens)] * (max(self._groups) + 1)
-            self.all_logits([Chunk([0] * tokens, 0, pages, only_last=True)])
-        for keys, values in self._kv:
+            pages = [[0] * pages_for(tokens)] * (max(self._groups.values()) + 1)
+            self.all_logits([Chunk([0] * tokens, 0, pages, only_last=True, state=SequenceState())])
+        for keys, values in self._kv.values():
             keys[:1].zero_()
             values[:1].zero_()
         if on_gpu:
@@ -107,8 +128,12 @@ class Forward:
     def _load_products(self, most_tokens: int) -> None:
         """cuBLAS picks a kernel by the number of rows, and loading one takes milliseconds."""
         layers = self._weights.layers
-        widening = _one_a_shape(m for layer in layers for m in (layer.qkv, layer.gate_up))
-        added = _one_a_shape(m for layer in layers for m in (layer.attention_out, layer.down))
+        widening = _one_a_shape(
+            m for each in layers for m in (each.qkv, each.gate_up, each.shared_gate_up)
+        )
+        added = _one_a_shape(
+            m for each in layers for m in (each.attention_out, each.down, each.shared_down)
+        )
         routers = _one_a_shape(Matrix(each.router) for each in layers if each.router is not None)
         tokens = most_tokens  # Largest first, so that the others reuse its memory.
         while tokens > 0:
@@ -126,18 +151,31 @@ class Forward:
     def _store_kv(
         self, index: int, normed: Tensor, rotations: dict[Rope, Tensor], slots: Tensor
     ) -> Tensor:
-        """Returns the queries."""
-        mixer, layer = self.spec.layers[index].mixer, self._weights.layers[index]
-        qkv, cos_sin = layer.qkv.linear(normed), rotations[mixer.rope] if mixer.rope else None
-        return self._ops.rotate_and_store(
-            mixer, qkv, layer.qk_norm, cos_sin, self._kv_scales[index], slots, *self._kv[index]
+        """Returns the queries as `[token, head, dim]`, each followed by its gate if it has one."""
+        mixer, qk_norm = self._mixers[index], self._qk_norms[index]
+        qkv = self._weights.layers[index].qkv.linear(normed)
+        cos_sin = rotations[mixer.rope] if mixer.rope else None
+        if mixer.gated:
+            with_gates = qkv[:, : -mixer.kv_values].unflatten(1, (mixer.query_heads, -1))
+            ungated = with_gates[..., : mixer.head_size]
+            qkv = torch.cat([ungated.flatten(1), qkv[:, -mixer.kv_values :]], 1)
+        queries: Tensor = self._ops.rotate_and_store(
+            mixer, qkv, qk_norm, cos_sin, self._kv_scales[index], slots, *self._kv[index]
         )
+        if not mixer.gated:
+            return queries
+        ungated.copy_(queries)
+        return with_gates
 
     def _attend(self, index: int, queries: Tensor) -> Tensor:
-        attention, kv = self._attention[self._groups[index]], self._kv[index]
+        attention, kv, gates = self._attention[self._groups[index]], self._kv[index], None
+        if self._mixers[index].gated:
+            queries, gates = (half.contiguous() for half in queries.chunk(2, 2))
         if (scales := self._kv_scales[index]) is None:
-            return attention(queries, *kv)
-        return attention(queries.mul_(scales[0]), *kv).mul_(scales[1])
+            heads = attention(queries, *kv)
+        else:
+            heads = attention(queries.mul_(scales[0]), *kv).mul_(scales[1])
+        return heads if gates is None else heads.mul_(gates.sigmoid_())
 
     def _add_mlp(
         self, index: int, residual: Tensor, normed: Tensor, routing: Routing | None
@@ -148,16 +186,24 @@ class Forward:
             logits = _float32_linear(normed, layer.router)
             chosen, scores = route(self._ops, mlp, logits, index, routing)
             self._ops.add_experts(residual, normed, layer, chosen, scores)
+            if layer.shared_gate is not None:
+                assert layer.shared_gate_up and layer.shared_down
+                inner = self._ops.swiglu(layer.shared_gate_up.linear(normed))
+                gates = F.linear(normed, layer.shared_gate).sigmoid_()
+                layer.shared_down.add_linear(residual, inner.mul_(gates))
         else:
             layer.down.add_linear(residual, self._ops.swiglu(layer.gate_up.linear(normed)))
 
     def _norm(self, rows: Tensor, weight: Tensor) -> Tensor:
+        if self.spec.centred_norms:  # In BF16, 1 + weight would lose most of the weight's bits.
+            normed = F.rms_norm(rows, weight.shape, None, self.spec.norm_eps)
+            return normed.addcmul_(normed, weight)
         return F.rms_norm(rows, weight.shape, weight, self.spec.norm_eps)
 
 
-def _one_a_shape(matrices: Iterable[Matrix]) -> list[Matrix]:
+def _one_a_shape(matrices: Iterable[Matrix | None]) -> list[Matrix]:
     """Leaves out the experts, which have a third axis."""
-    return [*{(m.shape, m.values.dtype): m for m in matrices if len(m.shape) == 2}.values()]
+    return [*{(m.shape, m.values.dtype): m for m in matrices if m and len(m.shape) == 2}.values()]
 
 
 @cache

@@ -47,7 +47,7 @@ class Geometry:
     @property
     def attention(self) -> Attention:
         """The kernel is built for one shape of heads. Only the window and RoPE vary by layer."""
-        return self.spec.layers[0].mixer
+        return self.spec.attention
 
     @cached_property
     def rope(self) -> Rope:

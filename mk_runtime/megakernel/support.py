@@ -26,12 +26,12 @@ def why_unsupported(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -
 
 def why_shape_unsupported(geometry: Geometry) -> str | None:
     spec, mixer = geometry.spec, geometry.attention
+    if lacking := _missing_operations(spec):
+        return f"it does not run {', '.join(lacking)}"
     mlps = {layer.mlp for layer in spec.layers}
     routers = [mlp for mlp in mlps if isinstance(mlp, ExpertMlp)]
     heights = [spec.vocab_size, *(mlp.experts for mlp in routers)]
-    formats = {format.name for layer in spec.layers for format in layer.formats.values()}
     missing = {
-        "block-scaled FP8": "fp8_blocks" in formats,
         f"heads of size {mixer.head_size}": mixer.head_size not in (64, 128),
         "more than 8 query heads a KV head": mixer.query_heads > 8 * mixer.kv_heads,
         "softmax routing that is not renormalised": any(
@@ -52,3 +52,18 @@ def why_shape_unsupported(geometry: Geometry) -> str | None:
         ),
     }
     return next((f"it does not run {what}" for what, found in missing.items() if found), None)
+
+
+def _missing_operations(spec: ModelSpec) -> list[str]:
+    """Those of the forward pass for which the kernel has no code."""
+    mixer, layers = spec.attention, spec.layers
+    turned = 2 * len(mixer.rope.inverse_frequencies) if mixer.rope else mixer.head_size
+    used = {
+        "Gated DeltaNet": spec.delta_net is not None,
+        "gated attention": mixer.gated,
+        "partial RoPE": turned < mixer.head_size,
+        "norms of 1 + w": spec.centred_norms,
+        "a shared expert": any("shared_down" in spec.matrices(layer) for layer in layers),
+        "block-scaled FP8": any(f.scale_block for each in layers for f in each.formats.values()),
+    }
+    return [name for name, is_used in used.items() if is_used]

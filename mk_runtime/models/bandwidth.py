@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from mk_runtime.models.spec import ExpertMlp, ModelSpec
+from mk_runtime.models.spec import DeltaNet, ExpertMlp, ModelSpec
 
 BANDWIDTH = 3.35e12
 """Bytes a second, from the H100 SXM's data sheet."""
 _VALUE_BYTES = 2
+_STATE_BYTES = 2 * 4  # A step reads a float32 state, and writes it.
 
 
 def uniform_distinct_experts(spec: ModelSpec, batch: int) -> float:
@@ -29,6 +30,9 @@ def step_bytes(
             total += read * layer.format(name).nbytes(shape[-2:], _VALUE_BYTES)
         if isinstance(layer.mlp, ExpertMlp):
             total += layer.mlp.experts * row_bytes
+        if isinstance(layer.mixer, DeltaNet):
+            total += len(contexts) * layer.mixer.state_values * _STATE_BYTES
+            continue
         visible = sum(min(context, layer.mixer.window or context) for context in contexts)
         total += visible * layer.mixer.kv_values * kv_bytes
     return total

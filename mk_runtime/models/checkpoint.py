@@ -11,7 +11,7 @@ from tqdm import tqdm
 from mk_runtime.errors import StartupError
 from mk_runtime.models.loader.memory import allocate_weights
 from mk_runtime.models.loader.shards import StoredTensor, stored_tensors
-from mk_runtime.models.loader.tensor_names import HEAD, named_places
+from mk_runtime.models.loader.tensor_names import HEAD, OTHER_MODELS, named_places
 from mk_runtime.models.quantization.fp8_rows import FP8, LEAST_SCALE
 from mk_runtime.models.spec import ModelSpec
 from mk_runtime.models.weights import Matrix, Weights
@@ -31,6 +31,7 @@ def load_weights(
         name: tensor
         for name, tensor in stored_tensors(folder).items()
         if not name.endswith("rotary_emb.inv_freq")  # Old exports keep what the config implies.
+        and not name.startswith(OTHER_MODELS)
     }
     weights = allocate_weights(spec, dtype, device)
     places = named_places(spec, weights, stored)

@@ -2,17 +2,28 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from mk_runtime.errors import StartupError
-from mk_runtime.models.families import cohere2_moe, llama, qwen3, qwen3_moe
+from mk_runtime.models.families import cohere2_moe, llama, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe
 from mk_runtime.models.families.rope import merged_rope
 from mk_runtime.models.fields import Fields, read_json
 from mk_runtime.models.loader.shards import tensor_names
 from mk_runtime.models.quantization import compressed_tensors, qwen_fp8
 from mk_runtime.models.spec import ModelSpec
 
-_FAMILIES = {"cohere2_moe": cohere2_moe, "llama": llama, "qwen3": qwen3, "qwen3_moe": qwen3_moe}
+_FAMILIES = {
+    "cohere2_moe": cohere2_moe,
+    "llama": llama,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_5_text": qwen3_5,
+    "qwen3_5_moe_text": qwen3_5_moe,
+}
+# Of these, only the language model is served. Its fields are under `text_config`.
+_MULTIMODAL = {"qwen3_5": qwen3_5, "qwen3_5_moe": qwen3_5_moe}
+_OUTER_FIELDS = ("model_type", "architectures", "text_config")
 # ModelOpt, AutoGPTQ and AutoAWQ may name their quantisation only in a file of their own.
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
@@ -22,7 +33,7 @@ def read_spec(
 ) -> ModelSpec:
     """The fields of `overrides` replace those of config.json."""
     values = read_config(folder)
-    tensors = tensor_names(Path(folder)) if values.get("quantization_config") else ()
+    tensors = tensor_names(Path(folder)) if _is_quantised(values) else ()
     try:
         spec = spec_from_config(with_overrides(values, overrides or {}), fp8, tensors)
     except StartupError as error:
@@ -41,22 +52,47 @@ def spec_from_config(
 
     `tensors` are the names in its checkpoint, if they are known.
     """
-    config = Fields(values)
-    family = _FAMILIES[config.choice("model_type", list(_FAMILIES))]
-    config.require(architectures=[family.ARCHITECTURE], is_causal=True)
+    outer = Fields(values)
+    family, config = _language_model(outer)
+    config.require(is_causal=True)
     config.choice("hidden_act", ["silu", "swish"], "silu")
     config.forbid("quantization", "per_layer_config")
     spec: ModelSpec = family.describe(config)
-    if any(layer.mixer.query_heads % layer.mixer.kv_heads for layer in spec.layers):
+    if spec.attention.query_heads % spec.attention.kv_heads:
         raise config.error("num_key_value_heads", "it must divide num_attention_heads")
-    if any(layer.mixer.head_size % 2 for layer in spec.layers):
+    if spec.attention.head_size % 2:
         raise config.error("head_dim", "RoPE needs an even head size")
-    spec = _as_stored(spec, config, tensors)
+    spec = _as_stored(spec, config if config.get("quantization_config") else outer, tensors)
     return compressed_tensors.quantised_on_load(spec) if fp8 else spec
 
 
 def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    return {**values, **overrides, **merged_rope(Fields(values), Fields(overrides))}
+    """A multimodal model's fields may be overridden at the top, or within `text_config`."""
+    if not isinstance(text := values.get("text_config"), dict):
+        return {**values, **overrides, **merged_rope(Fields(values), Fields(overrides))}
+    nested = Fields(overrides).section("text_config")
+    inner = {name: each for name, each in overrides.items() if name not in _OUTER_FIELDS}
+    inner |= {name: nested.get(name) for name in nested.names()}
+    return {**values, **overrides, "text_config": with_overrides(text, inner)}
+
+
+def _language_model(config: Fields) -> tuple[ModuleType, Fields]:
+    """Its family and its fields."""
+    kind = config.choice("model_type", [*_FAMILIES, *_MULTIMODAL])
+    if kind in _FAMILIES:
+        config.require(architectures=[_FAMILIES[kind].ARCHITECTURE])
+        return _FAMILIES[kind], config
+    family = _MULTIMODAL[kind]
+    names = [[family.MULTIMODAL_ARCHITECTURE], [family.ARCHITECTURE]]
+    config.choice("architectures", names, names[0])
+    config.forbid("quantization")
+    tied = {"tie_word_embeddings": config.flag("tie_word_embeddings", False)}
+    return family, config.section("text_config").with_defaults(tied)
+
+
+def _is_quantised(values: Mapping[str, Any]) -> bool:
+    config = Fields(values)
+    return any(each.get("quantization_config") for each in (config, config.section("text_config")))
 
 
 def _as_stored(spec: ModelSpec, config: Fields, tensors: Collection[str]) -> ModelSpec:
@@ -90,7 +126,8 @@ def eos_token_ids(folder: Path) -> frozenset[int]:
 
 
 def _eos_token_ids_in(path: Path) -> list[int]:
-    value = read_json(path).get("eos_token_id")
+    config = Fields(read_json(path))
+    value = config.get("eos_token_id", config.section("text_config").get("eos_token_id"))
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
         raise StartupError(f"In {path}, eos_token_id must be a token id or a list of them.")

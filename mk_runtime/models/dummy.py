@@ -18,6 +18,8 @@ _SCORE_SPREAD = 2.5
 _ATTENTION_GAIN = 0.5
 # The RMS of silu(gate) * up, for standard normal gate and up.
 _SWIGLU_RMS = 0.6
+# A recurrent head then remembers between a few tokens and a thousand.
+_STEP_BIASES = -7, -1
 
 
 def dummy_weights(
@@ -42,8 +44,16 @@ def dummy_weights(
     normal(weights.embedding, _LOGIT_SPREAD)
     for layer, layer_spec in zip(weights.layers, spec.layers, strict=True):
         norm(layer.norm)
-        matrix(layer.qkv[: layer_spec.mixer.query_values], _SCORE_SPREAD)
-        matrix(layer.qkv[layer_spec.mixer.query_values :], 1)
+        if layer.delta_net:
+            matrix(layer.qkv, 1)
+            normal(layer.delta_net.convolution, 1)
+            normal(layer.delta_net.step_and_beta, 1)
+            layer.delta_net.step_bias.uniform_(*_STEP_BIASES, generator=generator)
+            layer.delta_net.log_rate.zero_()
+            norm(layer.delta_net.head_norm)
+        else:
+            matrix(layer.qkv[: layer_spec.mixer.projections[0]], _SCORE_SPREAD)
+            matrix(layer.qkv[layer_spec.mixer.projections[0] :], 1)
         matrix(layer.attention_out, step * _ATTENTION_GAIN)
         if layer.qk_norm is not None:
             norm(layer.qk_norm)
@@ -55,12 +65,21 @@ def dummy_weights(
         matrix(layer.gate_up, 1)
         mixing = _mixing_gain(layer_spec.mlp) if isinstance(layer_spec.mlp, ExpertMlp) else 1
         matrix(layer.down, step / (_SWIGLU_RMS * mixing))
+        if layer.shared_gate is not None:
+            assert layer.shared_gate_up and layer.shared_down
+            normal(layer.shared_gate, 1)
+            matrix(layer.shared_gate_up, 1)
+            matrix(layer.shared_down, step / _SWIGLU_RMS)
     norm(weights.final_norm)
     # With half the signs flipped, a token's own embedding no longer raises its logit.
     weights.final_norm[::2].neg_()
     weights.final_norm.div_(spec.logit_scale)
     if not spec.tied_head:
         normal(weights.head, _LOGIT_SPREAD)
+    if spec.centred_norms:
+        in_layers = (n for each in weights.layers for n in (each.norm, each.mlp_norm, each.qk_norm))
+        for weight in weights.final_norm, *(each for each in in_layers if each is not None):
+            weight.sub_(1)
     return weights
 
 

@@ -70,10 +70,24 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class DeltaNetWeights:
+    """A token's decay is `exp(-exp(log_rate) * softplus(step + step_bias))`."""
+
+    convolution: Tensor
+    """`[channel, 1, token]`, oldest token first."""
+    step_and_beta: Tensor
+    """`[2 * value heads, hidden]`"""
+    step_bias: Tensor
+    log_rate: Tensor
+    """This and `step_bias` are float32."""
+    head_norm: Tensor
+
+
+@dataclass(frozen=True)
 class LayerWeights:
     norm: Tensor
     qkv: Matrix
-    """The rows of all query heads, then all key heads, then all value heads."""
+    """The mixer's `projections`: for attention, all query heads, then all keys, then all values."""
     attention_out: Matrix
     gate_up: Matrix
     """`[2 * width, hidden]`, gate rows first."""
@@ -85,10 +99,16 @@ class LayerWeights:
     router: Tensor | None = None
     kv_scales: Tensor | None = None
     """Float32 `[key or value]`. An FP8 cache holds keys and values divided by these."""
+    delta_net: DeltaNetWeights | None = None
+    shared_gate_up: Matrix | None = None
+    shared_down: Matrix | None = None
+    shared_gate: Tensor | None = None
+    """`[1, hidden]`"""
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
-        return self.qkv, self.attention_out, self.gate_up, self.down
+        shared = (each for each in (self.shared_gate_up, self.shared_down) if each is not None)
+        return self.qkv, self.attention_out, self.gate_up, self.down, *shared
 
 
 @dataclass(frozen=True)

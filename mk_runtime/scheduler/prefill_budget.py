@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from mk_runtime.models.spec import ExpertMlp, ModelSpec
+from mk_runtime.models.spec import Attention, ExpertMlp, ModelSpec
 
 # With a decode step and the hand-overs, a stream then waits under 150 ms for a token.
 CHUNK_SECONDS = 0.11
@@ -21,11 +21,13 @@ class PrefillCost:
         self._keys: Counter[float] = Counter()
         """The cost of each visible key, by the window."""
         for mixer, mlp in ((layer.mixer, layer.mlp) for layer in spec.layers):
-            width = mlp.width * (mlp.top_k if isinstance(mlp, ExpertMlp) else 1)
-            self._weights += spec.hidden_size * (
-                2 * mixer.query_values + mixer.kv_values + 3 * width
-            )
-            self._keys[mixer.window or math.inf] += 2 * mixer.query_values
+            width = mlp.width
+            if isinstance(mlp, ExpertMlp):
+                width = mlp.width * mlp.top_k + mlp.shared_width
+            mixing = sum(mixer.projections) + mixer.output_values
+            self._weights += spec.hidden_size * (mixing + 3 * width)
+            if isinstance(mixer, Attention):
+                self._keys[mixer.window or math.inf] += 2 * mixer.query_values
 
     def of(self, start: int, tokens: int) -> float:
         return tokens * self._token(start + tokens / 2)

@@ -43,6 +43,20 @@ MODELS = {
     "qwen3_moe, fused, every other layer, not renormalised": lambda: small_checkpoint(
         "qwen3_moe", fused_experts=True, decoder_sparse_step=2, norm_topk_prob=False
     ),
+    "qwen3_5, tied": lambda: small_checkpoint("qwen3_5", tie_word_embeddings=True),
+    "qwen3_5_moe, fused": lambda: small_checkpoint("qwen3_5_moe", fused_experts=True),
+    "qwen3_5_moe_text": lambda: small_checkpoint("qwen3_5_moe_text"),
+    "qwen3_5_text, yarn on half a head, a short convolution": lambda: small_checkpoint(
+        "qwen3_5_text",
+        linear_conv_kernel_dim=2,
+        rope_parameters={
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+            "partial_rotary_factor": 0.5,
+        },
+    ),
 }
 
 

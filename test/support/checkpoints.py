@@ -28,6 +28,20 @@ _SHARED = {
     "bos_token_id": 2,
     "eos_token_id": 3,
 }
+_HYBRID = _SHARED | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+    },
+}
+_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "patch_size": 2}
 SMALL_CONFIGS = {
     # North's kinds of layer, with a window that ends in the middle of a page.
     "cohere2_moe": _SHARED
@@ -78,6 +92,17 @@ SMALL_CONFIGS = {
         "num_experts_per_tok": 3,
         "norm_topk_prob": True,
     },
+    "qwen3_5_text": _HYBRID | {"num_hidden_layers": 4, "intermediate_size": 96},
+    # Unlike the releases, it ends in a recurrent layer.
+    "qwen3_5_moe_text": _HYBRID
+    | {
+        "num_hidden_layers": 3,
+        "full_attention_interval": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 48,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+    },
 }
 FP8_IGNORES = {
     "cohere2_moe": ["lm_head", "re:.*self_attn.*", r"re:.*mlp\.gate$"],
@@ -85,15 +110,31 @@ FP8_IGNORES = {
 }
 # Block scales need matrices of whole blocks.
 _WHOLE_BLOCKS = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 384}
+_WHOLE_HEADS = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 BLOCK_SIZES = {
     "qwen3": _WHOLE_BLOCKS,
     "qwen3_moe": _WHOLE_BLOCKS | {"moe_intermediate_size": 128, "num_hidden_layers": 2},
+    "qwen3_5": _WHOLE_BLOCKS | _WHOLE_HEADS,
+    "qwen3_5_moe": {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128}
+    | {"shared_expert_intermediate_size": 256}
+    | _WHOLE_HEADS,
 }
 
 
 def small_checkpoint(family="cohere2_moe", *, fused_experts=False, **overrides):
-    """A sharded float32 checkpoint without a tokenizer. Copy it before changing it."""
-    return _cached(jobs.write, family, SMALL_CONFIGS[family] | overrides, fused_experts)
+    """A sharded float32 checkpoint without a tokenizer. Copy it before changing it.
+
+    `qwen3_5` and `qwen3_5_moe` have a vision tower, as the releases do.
+    """
+    if family in SMALL_CONFIGS:
+        return _cached(jobs.write, family, SMALL_CONFIGS[family] | overrides, fused_experts)
+    text = SMALL_CONFIGS[f"{family}_text"] | overrides
+    settings = {
+        "text_config": text,
+        "vision_config": _VISION | {"out_hidden_size": text["hidden_size"]},
+        "tie_word_embeddings": text.get("tie_word_embeddings", False),
+    }
+    return _cached(jobs.write, family, settings, fused_experts)
 
 
 def fp8_checkpoints(family="cohere2_moe"):

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from mk_runtime.cache.pools import KvPools
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.forward.batch import Chunk, first_visible
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.weights import Matrix
@@ -49,9 +50,14 @@ def north_spec(layers=49, **overrides):
 
 def all_tensors(weights):
     parts = (each for layer in weights.layers for each in vars(layer).values())
-    tensors = (each.tensors.values() if isinstance(each, Matrix) else [each] for each in parts)
-    layers = [each for group in tensors for each in group if each is not None]
+    layers = [tensor for each in parts if each is not None for tensor in _tensors_of(each)]
     return [weights.embedding, *layers, weights.final_norm, weights.head]
+
+
+def _tensors_of(part):
+    if isinstance(part, torch.Tensor):
+        return [part]
+    return (part.tensors if isinstance(part, Matrix) else vars(part)).values()
 
 
 def random_tokens(spec, lengths, seed=0):
@@ -65,8 +71,10 @@ class PagedSequences:
     def __init__(self, spec, lengths, dtype=torch.float32, device="cpu"):
         counts = [pages_for(length) for length in lengths]
         total = sum(counts)
-        self.pools = KvPools.allocate(spec, [total + 1, total + 1], dtype, torch.device(device))
-        for pool in self.pools.tensors:
+        pages = [total + 1, total + 1, 2 * len(lengths) + 1]  # Half of the slots are spare.
+        self.pools = KvPools.allocate(spec, pages, dtype, torch.device(device))
+        self.states = [SequenceState(slot) for slot in range(len(lengths), 0, -1)]
+        for pool in *self.pools.tensors, *([self.pools.states.tensor] if self.pools.states else []):
             pool.fill_(torch.nan)
         free = [iter(random.Random(seed).sample(range(1, total + 1), total)) for seed in (0, 1)]
         self.tables = [[[next(pages) for _ in range(count)] for pages in free] for count in counts]
@@ -75,4 +83,6 @@ class PagedSequences:
         """With the pages behind the window released, as the scheduler would leave them."""
         full, sliding = self.tables[sequence]
         released = first_visible(start, self.pools.spec.window) // PAGE_TOKENS
-        return Chunk(tokens, start, [full, [0] * released + sliding[released:]])
+        return Chunk(
+            tokens, start, [full, [0] * released + sliding[released:]], state=self.states[sequence]
+        )

@@ -10,15 +10,23 @@ from types import SimpleNamespace
 
 import torch
 
+_CENTRED_NORMS = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
+
 
 def write(output, family, settings, fused_experts):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    kind = AutoModelForImageTextToText if "vision_config" in settings else AutoModelForCausalLM
+    model = kind.from_config(AutoConfig.for_model(family, **settings))
+    centred = [each.weight for each in model.modules() if type(each).__name__ in _CENTRED_NORMS]
     # The default initialisation is so faint that a wrong mask or RoPE would pass unnoticed.
     for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
+        if name.endswith("dt_bias"):  # Some heads remember a few tokens, and some hundreds.
+            parameter.copy_(torch.linspace(-7, -2, len(parameter)))
+        elif any(parameter is weight for weight in centred):
+            parameter.uniform_(-0.5, 0.5)
+        elif name.endswith("bias"):
             parameter.zero_()
         elif parameter.ndim == 1:
             parameter.uniform_(0.5, 1.5)

@@ -53,6 +53,7 @@ def rotate_and_store(
         QUERY_HEADS=mixer.query_heads,
         KV_HEADS=mixer.kv_heads,
         HEAD_SIZE=mixer.head_size,
+        TURNED=mixer.head_size if cos_sin is None else 2 * cos_sin.shape[2],
         PAGE_TOKENS=PAGE_TOKENS,
         ADJACENT=mixer.rope is not None and mixer.rope.pairing == "adjacent",
         NORM_EPS=mixer.qk_norm_eps or 0.0,

@@ -94,6 +94,8 @@ def add_experts(
 
 def _rotate(heads: Tensor, cos_sin: Tensor, adjacent: bool) -> Tensor:
     cosine, sine = cos_sin[:, None].unbind(2)
+    if (turned := 2 * cosine.shape[-1]) < heads.shape[-1]:
+        return torch.cat([_rotate(heads[..., :turned], cos_sin, adjacent), heads[..., turned:]], -1)
     pair_shape, pair_axis = ((-1, 2), -1) if adjacent else ((2, -1), -2)
     first, second = heads.unflatten(-1, pair_shape).unbind(pair_axis)
     rotated = (first * cosine - second * sine, second * cosine + first * sine)

@@ -23,6 +23,7 @@ def rotate_and_store(
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    TURNED: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     ADJACENT: tl.constexpr,
     NORM_EPS: tl.constexpr,
@@ -38,11 +39,11 @@ def rotate_and_store(
     value_head = key_head - KV_HEADS
     inside = (dim < HEAD_SIZE) & (value_head < KV_HEADS)
     source = qkv + (token * (QUERY_HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
-    half: tl.constexpr = HEAD_SIZE // 2
+    half: tl.constexpr = TURNED // 2
     if ADJACENT:
         pair, partner = dim // 2, dim ^ 1
     else:
-        pair, partner = dim % half, (dim + half) % HEAD_SIZE
+        pair, partner = dim % half, (dim + half) % TURNED
     projected = tl.load(source + dim, mask=inside, other=0)
     own = projected.to(tl.float32)
     other = tl.load(source + partner, mask=inside).to(tl.float32)
@@ -53,9 +54,10 @@ def rotate_and_store(
         own *= inverse_rms * tl.load(weights + dim, mask=inside)
         other *= inverse_rms * tl.load(weights + partner, mask=inside)
     if cos_sin is not None:
-        cosine = tl.load(cos_sin + token * HEAD_SIZE + pair, mask=dim < HEAD_SIZE)
-        sine = tl.load(cos_sin + token * HEAD_SIZE + half + pair, mask=dim < HEAD_SIZE)
-        own = own * cosine + other * tl.where(dim < partner, -sine, sine)
+        cosine = tl.load(cos_sin + token * TURNED + pair, mask=dim < TURNED)
+        sine = tl.load(cos_sin + token * TURNED + half + pair, mask=dim < TURNED)
+        rotated = own * cosine + other * tl.where(dim < partner, -sine, sine)
+        own = rotated if TURNED == HEAD_SIZE else tl.where(dim < TURNED, rotated, own)
     x = tl.where(value_head < 0, own.to(projected.dtype), projected)
 
     slot = tl.load(slots + token)

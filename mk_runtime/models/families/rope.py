@@ -12,6 +12,8 @@ _MOST_STRETCH = 1024
 # transformers 4 writes rope_theta and rope_scaling. Version 5 puts both in rope_parameters.
 _SECTIONS = ("rope_scaling", "rope_parameters")
 _UNSCALED_FIELDS = ("rope_theta", "partial_rotary_factor")
+# They divide the pairs among three axes of an image. For text, all three have the same position.
+_MULTIMODAL_FIELDS = ("mrope_section", "mrope_interleaved")
 _TRAINED = "original_max_position_embeddings"
 _FIELDS_OF_KIND = {
     "default": (),
@@ -21,19 +23,25 @@ _FIELDS_OF_KIND = {
 
 
 def read_rope(
-    config: Fields, head_size: int, pairing: Literal["adjacent", "halves"], default_positions: int
+    config: Fields,
+    head_size: int,
+    pairing: Literal["adjacent", "halves"],
+    default_positions: int,
+    default_share: float | None = None,
 ) -> tuple[Rope, int]:
-    """Also returns the model's number of positions, which YaRN may raise."""
+    """Also returns the model's number of positions, which YaRN may raise.
+
+    A family that turns only a share of each head gives a `default_share`.
+    """
     rope = _section(config)
     kind = rope.choice(_kind_field(rope), list(_FIELDS_OF_KIND), "default")
-    _refuse_other_fields(config, rope, kind)
+    _refuse_other_fields(config, rope, kind, _MULTIMODAL_FIELDS if default_share else ())
     places = (rope, config, config.section("rope_parameters"))
-    for place in places:
-        place.require(partial_rotary_factor=1.0)
+    size = _turned_size(places, head_size, default_share)
     place = next((each for each in places if each.get("rope_theta") is not None), config)
     if (theta := place.number("rope_theta", 10_000.0)) <= 1:
         raise place.error("rope_theta", "it must be above 1")
-    powers = (theta ** _float32(dim / head_size) for dim in range(0, head_size, 2))
+    powers = (theta ** _float32(dim / size) for dim in range(0, size, 2))
     frequencies = [_float32(1 / _float32(power)) for power in powers]
     positions = config.integer("max_position_embeddings", default_positions)
 
@@ -46,7 +54,7 @@ def read_rope(
     if kind == "llama3":
         kept = _kept_by_llama3(rope, frequencies, trained)
         return Rope(_stretch(frequencies, kept, factor), pairing), positions
-    kept = _kept_by_yarn(rope, head_size, theta, trained)
+    kept = _kept_by_yarn(rope, size, theta, trained)
     gain = rope.number("attention_factor", 1 + 0.1 * math.log(factor))
     stretched = Rope(_stretch(frequencies, kept, factor), pairing, gain)
     return stretched, max(positions, int(trained * factor))
@@ -78,10 +86,24 @@ def _kind_field(rope: Fields) -> str:
     return "type" if rope.get("rope_type") is None else "rope_type"
 
 
-def _refuse_other_fields(config: Fields, rope: Fields, kind: str) -> None:
+def _turned_size(places: tuple[Fields, ...], head_size: int, default_share: float | None) -> int:
+    if default_share is None:
+        for place in places:
+            place.require(partial_rotary_factor=1.0)
+        return head_size
+    name = "partial_rotary_factor"
+    place = next((each for each in places if each.get(name) is not None), places[0])
+    if (size := int(head_size * place.number(name, default_share))) not in range(
+        2, head_size + 1, 2
+    ):
+        raise place.error(name, "it must give an even number of a head's dimensions")
+    return size
+
+
+def _refuse_other_fields(config: Fields, rope: Fields, kind: str, unused: tuple[str, ...]) -> None:
     """A RoPE field that went unread would give fluent but wrong text."""
     rope.require(type=kind)
-    known = ("type", "rope_type", *_UNSCALED_FIELDS, *_FIELDS_OF_KIND[kind])
+    known = ("type", "rope_type", *_UNSCALED_FIELDS, *_FIELDS_OF_KIND[kind], *unused)
     for name in rope.names():
         if name not in known and rope.get(name) is not None:
             raise rope.error(name, f"RoPE of the type {kind} is implemented without that field")

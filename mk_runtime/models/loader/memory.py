@@ -12,8 +12,8 @@ from torch import Tensor
 from mk_runtime.errors import StartupError
 from mk_runtime.models.quantization.fp8_blocks import Fp8Blocks
 from mk_runtime.models.quantization.fp8_rows import Fp8Rows
-from mk_runtime.models.spec import ExpertMlp, LayerSpec, ModelSpec
-from mk_runtime.models.weights import LayerWeights, Matrix, Weights
+from mk_runtime.models.spec import Attention, DeltaNet, ExpertMlp, LayerSpec, ModelSpec
+from mk_runtime.models.weights import DeltaNetWeights, LayerWeights, Matrix, Weights
 
 _MATRICES = {"plain": Matrix, "fp8_rows": Fp8Rows, "fp8_blocks": Fp8Blocks}
 _CGROUP = Path("/sys/fs/cgroup")
@@ -26,6 +26,9 @@ def weight_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
         total += sum(map(math.prod, _plain_shapes(spec, layer).values())) * dtype.itemsize
         for name, shape in spec.matrices(layer).items():
             total += layer.format(name).nbytes(shape, dtype.itemsize)
+        if isinstance(layer.mixer, DeltaNet):
+            on_paper = _empty_delta_net(spec, layer.mixer, dtype, torch.device("meta"))
+            total += sum(tensor.nbytes for tensor in vars(on_paper).values())
     return total
 
 
@@ -63,8 +66,10 @@ def _empty(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Weights
         for name, shape in spec.matrices(layer).items():
             format = layer.format(name)
             parts[name] = _MATRICES[format.name].empty(shape, format, dtype=dtype, device=device)
-        if spec.has_kv_scales:
+        if spec.has_kv_scales and isinstance(layer.mixer, Attention):
             parts["kv_scales"] = torch.ones(2, device=device)
+        if isinstance(layer.mixer, DeltaNet):
+            parts["delta_net"] = _empty_delta_net(spec, layer.mixer, dtype, device)
         return LayerWeights(**parts)
 
     embedding = empty(spec.vocab_size, spec.hidden_size)
@@ -72,15 +77,32 @@ def _empty(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Weights
     return Weights(embedding, tuple(map(layer_weights, spec.layers)), empty(spec.hidden_size), head)
 
 
+def _empty_delta_net(
+    spec: ModelSpec, mixer: DeltaNet, dtype: torch.dtype, device: torch.device
+) -> DeltaNetWeights:
+    def empty(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    return DeltaNetWeights(
+        convolution=empty(mixer.channels, 1, mixer.conv_width),
+        step_and_beta=empty(2 * mixer.value_heads, spec.hidden_size),
+        step_bias=empty(mixer.value_heads, dtype=torch.float32),
+        log_rate=empty(mixer.value_heads, dtype=torch.float32),
+        head_norm=empty(mixer.value_size),
+    )
+
+
 def _plain_shapes(spec: ModelSpec, layer: LayerSpec) -> dict[str, tuple[int, ...]]:
     """The tensors that are never quantised."""
     shapes: dict[str, tuple[int, ...]] = {"norm": (spec.hidden_size,)}
-    if layer.mixer.qk_norm_eps:
+    if isinstance(layer.mixer, Attention) and layer.mixer.qk_norm_eps:
         shapes["qk_norm"] = (2, layer.mixer.head_size)
     if spec.block == "sequential":
         shapes["mlp_norm"] = (spec.hidden_size,)
     if isinstance(layer.mlp, ExpertMlp):
         shapes["router"] = (layer.mlp.experts, spec.hidden_size)
+        if layer.mlp.shared_width:
+            shapes["shared_gate"] = (1, spec.hidden_size)
     return shapes
 
 

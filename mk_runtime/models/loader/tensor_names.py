@@ -4,41 +4,61 @@ from collections.abc import Container
 
 from torch import Tensor
 
-from mk_runtime.models.spec import Attention, ModelSpec
-from mk_runtime.models.weights import LayerWeights, Matrix, Weights
+from mk_runtime.models.quantization.modules import mixer_modules
+from mk_runtime.models.spec import LayerSpec, ModelSpec
+from mk_runtime.models.weights import DeltaNetWeights, LayerWeights, Matrix, Weights
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+OTHER_MODELS = ("model.visual.", "mtp.")
+"""What a checkpoint may hold beside the language model: a vision tower, and a draft model."""
 
 Places = dict[str, Tensor | Matrix]
 
 
 def named_places(spec: ModelSpec, weights: Weights, stored: Container[str]) -> dict[str, Matrix]:
     """Contiguous views that cover the weights once. `stored` decides between spellings."""
-    places: Places = {"model.norm.weight": weights.final_norm}
+    is_nested = "model.language_model.layers.0.input_layernorm.weight" in stored
+    model = "model.language_model." if is_nested else "model."
+    embedding = f"{model}embed_tokens.weight"
+    places: Places = {f"{model}norm.weight": weights.final_norm}
     if spec.tied_head:
-        only_head = HEAD in stored and EMBEDDING not in stored
-        places[HEAD if only_head else EMBEDDING] = weights.embedding
+        only_head = HEAD in stored and embedding not in stored
+        places[HEAD if only_head else embedding] = weights.embedding
     else:
-        places |= {EMBEDDING: weights.embedding, HEAD: weights.head}
+        places |= {embedding: weights.embedding, HEAD: weights.head}
     for index, layer in enumerate(weights.layers):
-        prefix = f"model.layers.{index}."
+        prefix = f"{model}layers.{index}."
         fused = f"{prefix}mlp.experts.gate_up_proj" in stored
-        own = _attention_places(spec.layers[index].mixer, layer) | _mlp_places(layer, fused)
+        own = _mixer_places(spec.layers[index], layer) | _mlp_places(layer, fused)
         places |= {prefix + name: place for name, place in own.items()}
     return {name: p if isinstance(p, Matrix) else Matrix(p) for name, p in places.items()}
 
 
-def _attention_places(mixer: Attention, layer: LayerWeights) -> Places:
-    parts = [*layer.qkv.split(mixer.query_values, *[mixer.kv_values // 2] * 2), layer.attention_out]
+def _mixer_places(spec: LayerSpec, layer: LayerWeights) -> Places:
+    parts = [*layer.qkv.split(*spec.mixer.projections), layer.attention_out]
     places: Places = {"input_layernorm.weight": layer.norm}
-    for letter, part in zip("qkvo", parts, strict=True):
-        places[f"self_attn.{letter}_proj.weight"] = part
+    for module, part in zip(mixer_modules(spec), parts, strict=True):
+        places[f"{module}.weight"] = part
+    if layer.delta_net:
+        places |= _delta_net_places(layer.delta_net)
     if layer.qk_norm is not None:
         places["self_attn.q_norm.weight"], places["self_attn.k_norm.weight"] = layer.qk_norm
     if layer.kv_scales is not None:
         places["self_attn.k_scale"], places["self_attn.v_scale"] = layer.kv_scales[:, None]
     return places
+
+
+def _delta_net_places(weights: DeltaNetWeights) -> Places:
+    step, beta = weights.step_and_beta.chunk(2)
+    return {
+        "linear_attn.conv1d.weight": weights.convolution,
+        "linear_attn.in_proj_a.weight": step,
+        "linear_attn.in_proj_b.weight": beta,
+        "linear_attn.dt_bias": weights.step_bias,
+        "linear_attn.A_log": weights.log_rate,
+        "linear_attn.norm.weight": weights.head_norm,
+    }
 
 
 def _mlp_places(layer: LayerWeights, fused_experts: bool) -> Places:
@@ -48,6 +68,10 @@ def _mlp_places(layer: LayerWeights, fused_experts: bool) -> Places:
     if layer.router is None:
         return places | _swiglu_places("mlp", layer.gate_up, layer.down)
     places["mlp.gate.weight"] = layer.router
+    if layer.shared_gate is not None:
+        assert layer.shared_gate_up and layer.shared_down
+        places["mlp.shared_expert_gate.weight"] = layer.shared_gate
+        places |= _swiglu_places("mlp.shared_expert", layer.shared_gate_up, layer.shared_down)
     if fused_experts:
         places |= {"mlp.experts.gate_up_proj": layer.gate_up, "mlp.experts.down_proj": layer.down}
     else:

@@ -77,6 +77,13 @@ def _matcher(fields: Fields, name: str) -> Callable[[str], bool]:
         patterns = [re.compile(each[3:]) for each in entries if each.startswith("re:")]
     except (re.error, OverflowError, RecursionError) as error:
         raise fields.error(name, f"a pattern in it is not valid ({error})") from None
+
+    def matches(module: str) -> bool:
+        return module in entries or any(each.match(module) for each in patterns)
+
+    # A multimodal checkpoint nests its language model.
     return lambda module: (
-        "Linear" in entries or module in entries or any(each.match(module) for each in patterns)
+        "Linear" in entries
+        or matches(module)
+        or matches(module.replace("model.", "model.language_model.", 1))
     )

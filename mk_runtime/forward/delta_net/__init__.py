@@ -1,0 +1,1 @@
+"""The forward pass's Gated DeltaNet layers."""
