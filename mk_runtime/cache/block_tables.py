@@ -1,5 +1,6 @@
 """Which pages each sequence holds, and when they pass to the prefix cache."""
 
+import hashlib
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ import numpy as np
 from mk_runtime.cache.groups import FULL, SLIDING, CacheGroup
 from mk_runtime.cache.pools import PageTables
 from mk_runtime.cache.radix import PageTree, Pin, Prefix
+from mk_runtime.cache.snapshots import Snapshot
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.sizes import PAGE_TOKENS, pages_for
 
 
@@ -20,13 +23,27 @@ class History:
         self.prompt_length = len(prompt)
         self.system_pages = system_tokens // PAGE_TOKENS
         """Leading pages that other conversations are likely to begin with too."""
+        self.turn_pages: int | None = None
+        """Those before the first answer to the user's last message. A template that drops old
+        thinking diverges there when the user next writes. Only a `HybridCache` sets this."""
         self._namespace = namespace
+        self._digests: list[bytes] = []
         self._pages: list[bytes] = []
 
     def prefix(self, pages: int) -> Prefix:
         if new := self.tokens[len(self._pages) * PAGE_TOKENS : pages * PAGE_TOKENS]:
             self._pages += np.frombuffer(new, f"V{PAGE_TOKENS * new.itemsize}").tolist()
         return Prefix(self._pages[:pages], self._namespace)
+
+    def digest(self, pages: int) -> bytes:
+        """Stands for the namespace and that many pages."""
+        digests = self._digests
+        if not digests:
+            digests.append(hashlib.sha256(ascii(self._namespace).encode()).digest())
+        if pages >= len(digests):
+            for page in self.prefix(pages).pages[len(digests) - 1 :]:
+                digests.append(hashlib.sha256(digests[-1] + page).digest())
+        return digests[pages]
 
 
 @dataclass(eq=False)
@@ -42,6 +59,12 @@ class BlockTable:
     """How many pages it has in common with a cached sequence, whether or not they were usable."""
     released: int = 0
     """How many leading entries of the sliding table are 0."""
+    state: SequenceState | None = None
+    """Of the recurrent layers, from `start` on. Only a `HybridCache` sets this and what follows."""
+    snapshot: Snapshot | None = None
+    """The state at the end of the shared pages, which is pinned until `start`."""
+    incoming: int = 0
+    """The slot into which a snapshot is being copied."""
 
     @property
     def shared(self) -> int:
@@ -97,6 +120,17 @@ class PagedCache:
         self._adopt(table, pin)
         return table
 
+    def can_start(self) -> bool:
+        """Whether there is room for what `start` takes."""
+        return True
+
+    def start(self, table: BlockTable, position: int) -> None:
+        """Take what a sequence needs beside its pages, in order to run from `position` on."""
+
+    def chunk_end(self, start: int, end: int) -> int:
+        """Where a chunk had best stop, if it is not a prompt's last and may reach `end`."""
+        return end
+
     def acquire_for_copy(self, history: History, pages: int, window_start: int) -> BlockTable:
         """Start on what this cache has of a prefix whose other pages will be copied in.
 
@@ -110,6 +144,10 @@ class PagedCache:
         tables = [list(each) for each in pin.pages]
         return BlockTable(history, pin, tables, shared * PAGE_TOKENS, match.known, released=shared)
 
+    def lacks(self, table: BlockTable, pages: int) -> bool:
+        """Whether a copy would add anything to a table from `acquire_for_copy`."""
+        return table.shared < pages
+
     def has_room(self, table: BlockTable, pages: int) -> bool:
         """For a copy that fills a table from `acquire_for_copy`."""
         needed = pages - table.shared, min(pages - table.shared, self.window + 1)
@@ -120,6 +158,11 @@ class PagedCache:
             table.pages[SLIDING].extend([0] * (window_start - table.shared))
             table.released = window_start
         self.extend(table, pages * PAGE_TOKENS)
+
+    def insert_copy(self, table: BlockTable, source: BlockTable) -> None:
+        """Cache what has arrived from the other tier."""
+        table.filled = source.shared * PAGE_TOKENS
+        self.insert(table)
 
     def reserve(self, table: BlockTable, length: int) -> None:
         """Take the full group's pages for `length` tokens. They must be available."""
@@ -159,9 +202,9 @@ class PagedCache:
         """Cache a finished prefill. Its window stays pinned while the answer is decoded."""
         self.insert(table)
         self.on_cached(table.history, table.shared)
-        self.demote_passed_windows(table)
+        self.demote_passed(table)
 
-    def demote_passed_windows(self, table: BlockTable) -> None:
+    def demote_passed(self, table: BlockTable) -> None:
         self._tree.demote_passed_windows(table.pin, table.history.system_pages)
 
     def insert(self, table: BlockTable) -> None:

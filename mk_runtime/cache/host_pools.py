@@ -35,11 +35,14 @@ class HostPools:
         self.usable = [0] * len(capacity)
         """How many pages of each group exist so far. They are numbered from 1."""
         self._pools, self._device = pools, pools.tensors[0].device
-        self._slab_pages = [max(1, SLAB_BYTES // max(1, g.page_bytes)) for g in pools.groups]
+        self._page_bytes = pools.unit_bytes
+        self._slab_pages = [max(1, SLAB_BYTES // max(1, each)) for each in self._page_bytes]
         self._tensors = [[pool] for pool in pools.tensors]
         """For each group, those in which a page has a part. Pages are the third axis."""
         if pools.last_hidden is not None:
             self._tensors[FULL].append(pools.last_hidden[None, None])
+        if pools.states:  # Its slots are copied as the pages of one more group.
+            self._tensors.append([pools.states.tensor])
         self._slabs: list[list[list[Tensor]]] = [[] for _ in capacity]
         self._closed = False
         # One for each direction, so that a request that comes back never waits for one that leaves.
@@ -92,7 +95,7 @@ class HostPools:
 
     def _copy(self, pairs: PagePairs, to_host: bool) -> None:
         for group, tensors in enumerate(self._tensors):
-            slab_pages, page_bytes = self._slab_pages[group], self._pools.groups[group].page_bytes
+            slab_pages, page_bytes = self._slab_pages[group], self._page_bytes[group]
             longest = LONGEST_COPY_BYTES // max(1, page_bytes)
             for page, host_page, count in _runs(pairs[group], slab_pages, longest):
                 slab, first = divmod(host_page - 1, slab_pages)

@@ -64,7 +64,7 @@ class Transfer:
 
 class HostTier:
     def __init__(self, device: PagedCache, pools: HostPools) -> None:
-        self.cache = PagedCache(device.groups, pools.capacity)
+        self.cache = type(device)(device.groups, pools.capacity)
         self.cache.resize(pools.usable)
         self._device, self._pools = device, pools
         self._unstored: list[Source] = []
@@ -130,7 +130,7 @@ class HostTier:
             source = self._unstored.pop(0)
             history = source.tables[0].history
             table = self.cache.acquire_for_copy(history, source.length, source.window_start)
-            if table.shared < source.length and self.cache.has_room(table, source.length):
+            if self.cache.lacks(table, source.length) and self.cache.has_room(table, source.length):
                 self._start(source, self.cache, table, is_wanted=False)
             else:
                 self.cache.discard(table)
@@ -142,6 +142,9 @@ class HostTier:
         for group, pages in enumerate(table.pages):
             both = zip(source.pages(group)[table.shared :], pages[table.shared :], strict=False)
             pairs.append([pair if to_host else pair[::-1] for pair in both if pair[1]])
+        if snapshot := source.tables[-1].snapshot:
+            pair = snapshot.slot, table.incoming
+            pairs.append([pair if to_host else pair[::-1]])
         copied = self._pools.copy(pairs, to_host)
         self._transfers[table] = Transfer(source, cache, table, copied, is_wanted)
 
@@ -149,10 +152,9 @@ class HostTier:
         transfer.copied.result()
         cache, table = transfer.cache, transfer.table
         del self._transfers[table]
-        table.filled = transfer.source.length * PAGE_TOKENS
-        cache.insert(table)
+        cache.insert_copy(table, transfer.source.tables[-1])
         transfer.source.unpin()
         if cache is self.cache:
-            cache.demote_passed_windows(table)
+            cache.demote_passed(table)
         if not transfer.is_wanted:
             cache.discard(table)

@@ -47,6 +47,12 @@ class KvPools:
         layers = sum(layer.mixer == mixer for layer in spec.layers)
         return KvPools(spec, groups, tensors, states=StatePool(mixer, layers, pages[-1], device))
 
+    @property
+    def unit_bytes(self) -> list[int]:
+        """Of a page in each group, and then of a state's slot if there are any."""
+        slot = [self.states.tensor[:, :, 0].nbytes] if self.states else []
+        return [group.page_bytes for group in self.groups] + slot
+
     def place(self, layer: int) -> tuple[int, int]:
         """A layer's group, and its place among that group's layers."""
         group = next(i for i, each in enumerate(self.groups) if layer in each.layers)

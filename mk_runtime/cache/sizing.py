@@ -13,6 +13,11 @@ SLIDING_SHARE = 0.3
 PAGES_AHEAD = 2
 # Attention kernels index a layer's keys with 32 bits, and so does a copy to the host.
 MAX_LAYER_BYTES = 2**31 - 1
+# For Qwen3.8-27B in FP8 on an 80 GB card, this leaves the KV four conversations of 120K tokens.
+STATE_SHARE = 0.25
+# A request's own state, and its snapshots: the ends of its prompt, its answer and the user's turn.
+USEFUL_SLOTS_A_ROW = 4
+LEAST_SLOTS = 4
 
 
 @dataclass(frozen=True)
@@ -47,3 +52,11 @@ def plan_pools(groups: Sequence[CacheGroup], request: PoolRequest) -> tuple[int,
     pages = min(equal_pools, useful, max(share, one_prefill))
     left = budget - pages * sliding.page_bytes
     return min(most, left // full.page_bytes) if full.layers else most, pages
+
+
+def plan_state_slots(slot_bytes: int, request: PoolRequest, reuse: bool) -> int:
+    """The usable slots for states and their snapshots."""
+    share = int(STATE_SHARE * request.budget_bytes) // slot_bytes - 1
+    if not reuse:
+        return min(request.rows, max(share, 1))
+    return max(min(share, USEFUL_SLOTS_A_ROW * (request.rows + 1)), LEAST_SLOTS)

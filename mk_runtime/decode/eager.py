@@ -116,7 +116,7 @@ class EagerDecoder:
         )
         guesses = [modelled.get(index) or looked_up[index] or [NO_DRAFT] for index in rows]
         chunks = [
-            Chunk([row.token, *own[:-1]], row.position, row.pages)
+            Chunk([row.token, *own[:-1]], row.position, row.pages, state=row.state, tentative=True)
             for row, own in zip(rows.values(), guesses, strict=True)
         ]
         sizes = [len(chunk.tokens) for chunk in chunks]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mk_runtime.cache.pools import PageTables
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.sampling.params import Mask, Penalties, Sampled, Sampling
 
 
@@ -29,6 +30,8 @@ class Row:
     """The tokens up to and including `token`, which a decoder that drafts needs."""
     uses_draft_model: bool = False
     """The draft model's KV is in place as the target's is, and is again after `park`."""
+    state: SequenceState | None = None
+    """Of recurrent layers. It is not copied: the last step's updates stay pending in it."""
 
 
 Emitted = list[tuple[int, Sampled]]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.decode.interface import Decoder, Row
 from mk_runtime.sampling.params import Sampling
 from mk_runtime.sizes import PAGE_TOKENS, pages_for
@@ -63,5 +64,6 @@ class CycleTimer:
         pages = [[entry % count + 1 for entry in entries] for count in self._capacity]
         history = array("q", (7919 * i % self._vocab_size for i in range(position + 1)))
         sampling = Sampling(temperature=1.0)
+        state = SequenceState(position=position)
         row = history[-1], position, remaining, frozenset[int](), sampling, pages
-        return Row(*row, history=history, uses_draft_model=uses_model)
+        return Row(*row, history=history, uses_draft_model=uses_model, state=state)

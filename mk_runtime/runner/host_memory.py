@@ -7,7 +7,6 @@ import torch
 
 from mk_frontend.options import Options
 from mk_frontend.supervisor.run_folder import PREFIX, SHARED_MEMORY
-from mk_runtime.cache.groups import CacheGroup
 from mk_runtime.models.loader.memory import free_bytes
 
 log = logging.getLogger(__name__)
@@ -19,14 +18,14 @@ LARGEST_SHARE_OF_FREE = 0.9
 
 
 def size_host_pools(
-    options: Options, groups: Sequence[CacheGroup], capacity: Sequence[int], on_gpu: bool
+    options: Options, unit_bytes: Sequence[int], capacity: Sequence[int], on_gpu: bool
 ) -> tuple[int, ...] | None:
     """In the proportions of the device's `capacity`. None if there is to be no host tier."""
     is_sized = bool(options.hicache_size or options.hicache_ratio)
     is_wanted = on_gpu or options.enable_hierarchical_cache or is_sized
     if not is_wanted or options.disable_hierarchical_cache or options.disable_radix_cache:
         return None
-    device_bytes = sum(n * group.page_bytes for group, n in zip(groups, capacity, strict=True))
+    device_bytes = sum(n * size for size, n in zip(unit_bytes, capacity, strict=True))
     wanted = options.hicache_size * 1e9 or (options.hicache_ratio or DEFAULT_RATIO) * device_bytes
     free = free_bytes(torch.device("cpu"))
     # Replicas that start together all see the same free memory.

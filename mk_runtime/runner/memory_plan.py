@@ -1,7 +1,7 @@
 """Turns the flags and the free memory into the sizes of the batch, the chunks and the pools."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
@@ -9,7 +9,8 @@ import torch
 from mk_frontend.options import Options
 from mk_runtime.cache.draft_pools import shared_groups
 from mk_runtime.cache.groups import FULL, CacheGroup, cache_groups
-from mk_runtime.cache.sizing import PoolRequest, plan_pools
+from mk_runtime.cache.sizing import MAX_LAYER_BYTES, PoolRequest, plan_pools, plan_state_slots
+from mk_runtime.cache.states import state_bytes
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.model import activation_bytes
 from mk_runtime.models.drafts.weights import draft_weight_bytes
@@ -102,7 +103,7 @@ def size_pools(
     memory: Memory,
     draft: ModelSpec | None = None,
 ) -> tuple[int, ...]:
-    """Usable pages of each cache group."""
+    """Usable pages of each cache group, and then the slots for states, if the model has any."""
     max_tokens = options.max_total_tokens
     if max_tokens is not None and max_tokens < PAGE_TOKENS:
         raise StartupError(f"--max-total-tokens must be at least one page of {PAGE_TOKENS} tokens.")
@@ -113,6 +114,10 @@ def size_pools(
 
     ratio = options.swa_full_tokens_ratio
     request = PoolRequest(budget, limits.rows, limits.chunk_tokens, max_tokens, ratio)
+    slots = []
+    if slot_bytes := state_bytes(spec):
+        slots = [_state_slots(options, spec, request)]
+        request = replace(request, budget_bytes=budget - (slots[0] + 1) * slot_bytes)
     pages = plan_pools(_groups(options, spec, placement, draft), request)
     if ratio is not None and pages[FULL] and not all(pages):
         raise StartupError(f"--swa-full-tokens-ratio {ratio} leaves the sliding layers no page.")
@@ -123,7 +128,35 @@ def size_pools(
         )
     if options.max_total_tokens and pages[FULL] < options.max_total_tokens // PAGE_TOKENS:
         log.warning("Memory lowers --max-total-tokens to %d.", pages[FULL] * PAGE_TOKENS)
-    return pages
+    return *pages, *slots
+
+
+def _state_slots(options: Options, spec: ModelSpec, request: PoolRequest) -> int:
+    assert spec.delta_net
+    slot_bytes, wanted = state_bytes(spec), options.max_mamba_cache_size
+    slots = wanted or plan_state_slots(slot_bytes, request, not options.disable_radix_cache)
+    slots = min(slots, MAX_LAYER_BYTES // (4 * spec.delta_net.state_values) - 1)
+    if wanted and (slots + 1) * slot_bytes >= request.budget_bytes:
+        raise StartupError(
+            f"--max-mamba-cache-size {wanted} leaves no memory for KV: a state takes "
+            f"{slot_bytes / 2**20:.1f} MiB, and {request.budget_bytes / GIB:.2f} GiB is to be had."
+        )
+    if slots < 2 and not options.disable_radix_cache:
+        raise StartupError("--max-mamba-cache-size must be at least 2, for a state and a snapshot.")
+    if wanted and slots < wanted:
+        log.warning("--max-mamba-cache-size is lowered to %d.", slots)
+    return slots
+
+
+def within_slots(limits: BatchLimits, options: Options, slots: int) -> BatchLimits:
+    """A decoding request has two slots: its state, and the snapshot at its last page edge."""
+    rows = min(limits.rows, slots if options.disable_radix_cache else slots // 2)
+    if rows < limits.rows:
+        message = "At most %d requests run at once, unless --max-mamba-cache-size is above %d."
+        log.log(
+            logging.WARNING if options.max_running_requests else logging.INFO, message, rows, slots
+        )
+    return replace(limits, rows=rows)
 
 
 def _groups(

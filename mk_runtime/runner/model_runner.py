@@ -11,6 +11,7 @@ import torch
 from mk_frontend.options import Options
 from mk_runtime.cache.draft_pools import allocate_shared_pools
 from mk_runtime.cache.pools import KvPools
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.decode.device import CudaDevice
 from mk_runtime.decode.eager import EagerDecoder
 from mk_runtime.decode.interface import Decoder, Row
@@ -31,7 +32,14 @@ from mk_runtime.models.spec import ModelSpec
 from mk_runtime.models.weights import Weights
 from mk_runtime.runner.host_memory import size_host_pools
 from mk_runtime.runner.kernel_check import check_builds
-from mk_runtime.runner.memory_plan import GIB, Memory, choose_limits, kv_dtype, size_pools
+from mk_runtime.runner.memory_plan import (
+    GIB,
+    Memory,
+    choose_limits,
+    kv_dtype,
+    size_pools,
+    within_slots,
+)
 from mk_runtime.runner.placement import choose_placement
 from mk_runtime.sampling.params import Sampling
 from mk_runtime.sizes import PAGE_TOKENS
@@ -53,6 +61,8 @@ class ModelRunner:
         draft_weights = self._load_draft_weights(draft) if draft else None
         memory = Memory.of(place.device)
         self.capacity = size_pools(options, spec, place, self.limits, memory, draft)
+        if spec.delta_net:
+            self.limits = within_slots(self.limits, options, self.capacity[-1])
         pages, kv = [count + 1 for count in self.capacity], kv_dtype(options, place)
         self.draft_model: DraftModel | None = None
         if draft and draft_weights:
@@ -62,7 +72,7 @@ class ModelRunner:
         else:
             self.pools = self._own_pools = KvPools.allocate(spec, pages, kv, place.device)
         self.host_capacity = size_host_pools(
-            options, self.pools.groups, self.capacity, place.on_gpu
+            options, self.pools.unit_bytes, self.capacity, place.on_gpu
         )
         self._log_pools("KV pool", self.capacity)
         self._log_pools("Host cache", self.host_capacity or ())
@@ -112,7 +122,16 @@ class ModelRunner:
         def row(seed: int) -> Row:
             token, pages = 7919 * (seed + 1) % self.spec.vocab_size, [[0]] * len(self.capacity)
             sampling, history = Sampling(temperature=1.0, seed=seed), array("q", [token])
-            return Row(token, 0, TIMED_STEPS, frozenset(), sampling, pages, history=history)
+            return Row(
+                token,
+                0,
+                TIMED_STEPS,
+                frozenset(),
+                sampling,
+                pages,
+                history=history,
+                state=SequenceState(),
+            )
 
         def seconds(columns: int) -> float:
             decoder.resume([row(seed) for seed in range(columns)])
@@ -130,6 +149,9 @@ class ModelRunner:
         for group, pages in zip(self.pools.groups, capacity, strict=False):
             tokens, gib = pages * PAGE_TOKENS, pages * group.page_bytes / GIB
             log.info("%s of the %s layers: %d tokens in %.2f GiB.", name, group.kind, tokens, gib)
+        if self.pools.states and capacity:
+            gib = capacity[-1] * self.pools.unit_bytes[-1] / GIB
+            log.info("%s of the recurrent layers: %d states in %.2f GiB.", name, capacity[-1], gib)
 
     def _load_weights(self, options: Options) -> Weights:
         dtype, device = self.placement.dtype, self.placement.device

@@ -166,6 +166,7 @@ class Admission:
 
     def _enter(self, request: Request, table: BlockTable, cached: int) -> None:
         self._cache.reserve(table, len(request.tokens))
+        self._cache.start(table, cached)
         request.table = table
         if not request.retractions:
             request.cached_tokens, request.restored_tokens = cached, cached - table.filled
@@ -205,13 +206,15 @@ class Admission:
         groups = range(len(self._cache.groups))
         if not is_short(FULL) and any(map(is_short, groups)):
             self._unpin_passed_windows()
-        return self._is_alone or not any(map(is_short, groups))
+        return self._is_alone or (self._cache.can_start() and not any(map(is_short, groups)))
 
     def _take_slices(self, budget: ChunkBudget) -> list[PrefillSlice]:
         slices = []
         for request in self.prefilling.in_order():
             start = request.table.filled
             wanted = start + min(request.unfilled, budget.room(start))
+            if wanted < len(request.tokens):
+                wanted = self._cache.chunk_end(start, wanted)
             if (end := self._cache.extend(request.table, wanted)) < wanted:
                 self._unpin_passed_windows()
                 end = self._cache.extend(request.table, wanted)

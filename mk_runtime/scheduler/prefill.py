@@ -34,7 +34,8 @@ class PrefillSlice:
         tokens = self.request.tokens[self.start : self.end]
         unscored = self.request.unscored
         scores_prompt = bool(unscored) and unscored.start <= self.end
-        return Chunk(tokens, self.start, self.request.table.pages, only_last=not scores_prompt)
+        table = self.request.table
+        return Chunk(tokens, self.start, table.pages, not scores_prompt, table.state)
 
 
 class Prefiller:

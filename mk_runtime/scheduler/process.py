@@ -13,6 +13,7 @@ from mk_runtime.cache.block_tables import PagedCache
 from mk_runtime.cache.groups import FULL, SLIDING
 from mk_runtime.cache.host_pools import HostPools
 from mk_runtime.cache.host_tier import HostTier
+from mk_runtime.cache.hybrid import HybridCache
 from mk_runtime.decode.interface import Decoder
 from mk_runtime.errors import DeviceFault, StartupError
 from mk_runtime.runner.cycle_timing import CycleTimer
@@ -75,7 +76,15 @@ def _start(
 ) -> tuple[Scheduler, ServerInfo, StatsCollector]:
     runner = ModelRunner(options)
     spec, placement, limits = runner.spec, runner.placement, runner.limits
-    cache = PagedCache(runner.pools.groups, runner.capacity, reuse=not options.disable_radix_cache)
+    groups, states, reuse = (
+        runner.pools.groups,
+        runner.pools.states,
+        not options.disable_radix_cache,
+    )
+    if states:
+        cache: PagedCache = HybridCache(groups, runner.capacity, reuse, states)
+    else:
+        cache = PagedCache(groups, runner.capacity, reuse)
     if (context := min(limits.context, cache.longest_sequence)) < limits.context:
         log.warning("The KV pools limit a request to %d tokens, of %d.", context, limits.context)
     host = None
@@ -110,10 +119,11 @@ def _start(
         details={
             "device_name": placement.device_name,
             "quantization": "fp8" if spec.quantization else None,
-            "sliding_kv_tokens": sum(runner.capacity[SLIDING:]) * PAGE_TOKENS,
+            "sliding_kv_tokens": sum(cache.capacity[SLIDING:]) * PAGE_TOKENS,
             "host_kv_tokens": runner.host_capacity[FULL] * PAGE_TOKENS
             if runner.host_capacity
             else 0,
+            "max_mamba_cache_size": runner.capacity[-1] if states else None,
             "kv_cache_dtype": options.kv_cache_dtype or "auto",
             "speculative_num_draft_tokens": limits.positions if drafts else None,
             "speculative_algorithm": options.speculative_algorithm,

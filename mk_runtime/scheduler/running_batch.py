@@ -154,6 +154,7 @@ def _row(request: Request, drafts: DraftPolicy | None) -> Row:
         stop_tokens=request.params.stop_tokens,
         sampling=request.sampling,
         pages=request.table.pages,
+        state=request.table.state,
         penalties=request.penalties,
         masked=request.params.constraint is not None,
         history=request.tokens if drafts else None,

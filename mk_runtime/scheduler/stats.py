@@ -7,6 +7,7 @@ from dataclasses import replace
 from mk_frontend.messages import SchedulerStats
 from mk_runtime.cache.block_tables import PagedCache
 from mk_runtime.cache.host_tier import HostTier
+from mk_runtime.cache.hybrid import HybridCache
 from mk_runtime.models.bandwidth import BANDWIDTH, step_bytes, uniform_distinct_experts
 from mk_runtime.models.spec import ModelSpec
 from mk_runtime.scheduler.loop import Scheduler
@@ -62,6 +63,10 @@ class StatsCollector:
                     "free": free,
                     "cached": available - free,
                 }
+            if isinstance(cache, HybridCache):
+                slots, free = cache.snapshots, cache.snapshots.unused()
+                cached = slots.available() - free
+                pages[f"{tier}state"] = {"all": slots.capacity, "free": free, "cached": cached}
         return pages
 
     def _distinct_experts(self, batch: int, before: ExpertUsage) -> float:

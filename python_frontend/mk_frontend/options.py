@@ -37,6 +37,8 @@ class Options:
     hicache_size: float = 0
     """In GB. 0 leaves the size to `hicache_ratio`."""
     skip_kernel_check: bool = False
+    max_mamba_cache_size: int | None = None
+    """Slots for the states of recurrent layers, and for their snapshots."""
     speculative_draft_model_path: str | None = None
     """With EAGLE. A local folder, as `model_path` is."""
     speculative_fixed_length: bool = False

@@ -101,10 +101,12 @@ def _post(server_args: ServerArgs, route: str, body: Mapping[str, Any]) -> None:
 
 def _announce(server_args: ServerArgs, info: Mapping[str, Any]) -> None:
     host_tokens = info.get("host_kv_tokens")
-    in_host = f" and {host_tokens:,} more in host memory" if host_tokens else ""
+    in_host = f", a host cache of {host_tokens:,}" if host_tokens else ""
+    slots = info.get("max_mamba_cache_size")
+    states = f"{slots:,} recurrent states, " if slots else ""
     print(
         f"Ready at {server_args.url()}: {info['decode_backend']} decode on {info['device']}, "
-        f"KV for {info['max_total_num_tokens']:,} tokens{in_host}, "
+        f"KV for {info['max_total_num_tokens']:,} tokens{in_host}, {states}"
         f"context of {info['context_length']:,}.",
         flush=True,
     )

@@ -148,8 +148,8 @@ def assert_greedy_matches_transformers(folder, prompts, count):
     decoder = EagerDecoder(forward)
     decoder.resume(
         [
-            Row(prompt[-1], len(prompt) - 1, count, frozenset(), Sampling(), pages)
-            for prompt, pages in zip(prompts, paged.tables, strict=True)
+            Row(prompt[-1], len(prompt) - 1, count, frozenset(), Sampling(), pages, state=state)
+            for prompt, pages, state in zip(prompts, paged.tables, paged.states, strict=True)
         ]
     )
     replies = [[] for _ in prompts]
@@ -159,8 +159,9 @@ def assert_greedy_matches_transformers(folder, prompts, count):
     assert replies == reference_greedy(folder, prompts, count)
 
 
-def test_greedy_decoding_across_pages_and_past_the_window():
-    folder = small_checkpoint()
+@pytest.mark.parametrize("family", ["cohere2_moe", "qwen3_5_text"])
+def test_greedy_decoding_across_pages_and_past_the_window(family):
+    folder = small_checkpoint(family)
     assert_greedy_matches_transformers(folder, random_tokens(read_spec(folder), [2, 60, 140]), 80)
 
 

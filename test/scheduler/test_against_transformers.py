@@ -25,7 +25,7 @@ def assert_close(logprobs, reference, tokens):
     torch.testing.assert_close(tops, reference.topk(3).values, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["cohere2_moe", "llama"])
+@pytest.mark.parametrize("family", ["cohere2_moe", "llama", "qwen3_5_moe"])
 def test_cold_cached_and_preempted_answers_match(family):
     folder = small_checkpoint(family)
     pick = random.Random(0)

@@ -25,12 +25,13 @@ class Checksum:
 
 
 @pytest.mark.parametrize("run_ahead", [None, 1])
-def test_masks_hold_across_parks_and_preemption(run_ahead):
+@pytest.mark.parametrize("slots", [0, 8])
+def test_masks_hold_across_parks_and_preemption(run_ahead, slots):
     def submit(bench, seed, **options):
         return bench.submit(random_tokens(40, seed), 200, temperature=1.0, seed=seed, **options)
 
     bench, grammars = (
-        Bench(full=12, run_ahead=run_ahead),
+        Bench(full=12, run_ahead=run_ahead, slots=slots),
         [Checksum(-1), Checksum(-1), Checksum(190)],
     )
     plain = submit(bench, 9)
@@ -42,7 +43,7 @@ def test_masks_hold_across_parks_and_preemption(run_ahead):
     assert answers[-1].retractions > 0
     bench.check(plain)
 
-    alone = Bench()
+    alone = Bench(slots=slots)
     name = submit(alone, 2, constraint=Checksum(190))
     alone.drain()
     assert alone.answers[name].tokens == answers[-1].tokens

@@ -229,7 +229,8 @@ def test_its_size(flags, on_gpu, free_gb, servers, gigabytes, monkeypatch, tmp_p
     monkeypatch.setattr(host_memory, "free_bytes", lambda device: free_gb * 1e9)
     groups = cache_groups(north_spec(), torch.bfloat16)
     capacity = [int(5e9 / group.page_bytes) for group in groups]
-    pages = host_memory.size_host_pools(Options("north", **flags), groups, capacity, on_gpu)
+    sizes = [group.page_bytes for group in groups]
+    pages = host_memory.size_host_pools(Options("north", **flags), sizes, capacity, on_gpu)
     found = (
         pages and sum(n * group.page_bytes for n, group in zip(pages, groups, strict=True)) / 1e9
     )

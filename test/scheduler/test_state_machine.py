@@ -10,7 +10,7 @@ from support.toy_scheduler import POISON, VOCABULARY, Bench, text, toy_spec
 
 
 class Traffic:
-    def __init__(self, seed, positions=1, host=False):
+    def __init__(self, seed, positions=1, host=False, recurrent=False):
         self.random = pick = random.Random(seed)
         window = pick.choice([None, 1, 64, 65, 100, 100, 150, 260])
         least_pages = cache_groups(toy_spec(window), None)[-1].least_pages if window else 0
@@ -24,6 +24,7 @@ class Traffic:
             run_ahead=seed if seed % 3 else None,
             positions=positions,
             host=host and pick.choice([(40, 12), (200, 30), (200, 200)]),
+            slots=recurrent and pick.choice([2, 3, 6, 12, 40]),
         )
         if host:
             self.bench.host_pools.seconds = lambda: pick.choice([0, 0.005, 0.03, 0.3])
@@ -112,8 +113,8 @@ class Traffic:
 class SwappedTraffic(Traffic):
     """More conversations than the device holds. Aborts, pauses and flushes come in mid-copy."""
 
-    def __init__(self, seed):
-        super().__init__(seed, host=True)
+    def __init__(self, seed, recurrent=False):
+        super().__init__(seed, host=True, recurrent=recurrent)
         self.turns = [None] * 5
 
     def next_prompt(self, last):
@@ -187,3 +188,18 @@ def test_random_traffic_through_the_host_tier(seed):
     traffic.bench.drain()
     traffic.check_answers()
     assert traffic.bench.host_pools.pages_copied["to device"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", ["plain", "drafts", "host tier"])
+def test_recurrent_states_survive_random_traffic(kind, seed):
+    traffic = {
+        "plain": lambda: Traffic(seed, recurrent=True),
+        "drafts": lambda: RepetitiveTraffic(seed, positions=[8, 3][seed % 2], recurrent=True),
+        "host tier": lambda: SwappedTraffic(seed, recurrent=True),
+    }[kind]()
+    for _ in range(40):
+        traffic.act()
+    traffic.bench.drain()
+    traffic.check_answers()

@@ -29,7 +29,7 @@ def metric(server, name):
 
 
 def test_the_log_and_the_server_info_say_what_it_holds(server):
-    assert "KV for 1,024 tokens and 4,096 more in host memory" in server.log.read_text()
+    assert "KV for 1,024 tokens, a host cache of 4,096" in server.log.read_text()
     assert "Ignoring --hicache-write-policy" in server.log.read_text()
     info = server.get("/server_info").json()
     assert (info["host_kv_tokens"], info["kv_cache_dtype"]) == (4096, "fp8_e4m3")

@@ -17,8 +17,8 @@ class SlowHostPools(HostPools):
 
     def copy(self, pairs, to_host):
         self.pages_copied["to host" if to_host else "to device"] += len(pairs[0])
-        for pool, ((slab, *_),), of_group in zip(
-            self._pools.tensors, self._slabs, pairs, strict=True
+        for (pool, *_), ((slab, *_),), of_group in zip(
+            self._tensors, self._slabs, pairs, strict=True
         ):
             targets = [host_page - 1 if to_host else page for page, host_page in of_group]
             (slab if to_host else pool)[:, :, targets] = math.nan

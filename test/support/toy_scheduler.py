@@ -1,7 +1,8 @@
 """A scheduler around a toy model whose output depends on every key that a real one would read.
 
 A position's KV is a hash of the tokens up to it, so a stale, shared or lost page changes the
-result. `cold_run` computes the same without pages.
+result. A recurrent state is the same hash, and any difference between the two changes the result
+too. `cold_run` computes the same without pages.
 """
 
 import math
@@ -16,9 +17,10 @@ import torch
 from mk_frontend.messages import Generate
 from mk_runtime.cache.block_tables import PagedCache
 from mk_runtime.cache.host_tier import HostTier
+from mk_runtime.cache.hybrid import HybridCache
 from mk_runtime.cache.pools import KvPools
 from mk_runtime.decode.eager import EagerDecoder
-from mk_runtime.models.spec import Attention, DenseMlp, LayerSpec, ModelSpec
+from mk_runtime.models.spec import Attention, DeltaNet, DenseMlp, LayerSpec, ModelSpec
 from mk_runtime.sampling.params import Sampled, Sampling
 from mk_runtime.sampling.sampler import sample
 from mk_runtime.scheduler.loop import Scheduler
@@ -105,8 +107,9 @@ def cold_run(params, window, max_context=math.inf):
     return tokens, logprobs, prompt_logprobs
 
 
-def toy_spec(window):
+def toy_spec(window, recurrent=False):
     mixers = [Attention(1, 1, 1, None, each) for each in dict.fromkeys([None, window])]
+    mixers += [DeltaNet(1, 1, 1, 1, conv_width=2)] * recurrent
     layers = tuple(LayerSpec(mixer, DenseMlp(1)) for mixer in mixers)
     return ModelSpec("toy", VOCABULARY, 1, layers, "parallel", 0, True, 1, 10**6)
 
@@ -118,6 +121,7 @@ class ToyForward:
         """The chunks of each pass that was not a decode step."""
         self.on_prefill = lambda chunks: None
         self._kv = [pool.numpy()[0, 0, :, 0, :, 0] for pool in pools.tensors if len(pool)]
+        self._states = pools.states
 
     def hidden(self, chunks):
         self.prefilled.append([(chunk.start, chunk.end) for chunk in chunks])
@@ -133,8 +137,31 @@ class ToyForward:
     def _run(self, chunks):
         for chunk in chunks:
             self._write(chunk)
-        rows = [self._read(chunk)[-chunk.output_rows :] for chunk in chunks]
+        rows = [(self._read(chunk) + self._recur(chunk))[-chunk.output_rows :] for chunk in chunks]
         return torch.from_numpy(np.concatenate(rows))
+
+    def _recur(self, chunk):
+        """0 for each token, unless the state has taken in other tokens than the KV."""
+        if not (pool := self._states):
+            return 0
+        state = chunk.state
+        pool.commit(state, chunk.start)
+        matrices, tails = pool.matrices[0, :, 0, 0, 0], pool.tails[0, :, 0, 0]
+        hashes = [matrices[state.slot].item(), *chain(matrices[state.slot].item(), chunk.tokens)]
+        page, slot = divmod(chunk.start - 1, PAGE_TOKENS)
+        expected = self._kv[0][chunk.pages[0][page], slot] if chunk.start else 0.0
+        error = abs(hashes[0] - expected) + abs(tails[state.slot].item() - expected)
+        if chunk.tentative:
+            state.pending = pool.new_updates(len(chunk.tokens))
+            inputs, decays, deltas, keys = (each[0].flatten(1).T for each in state.pending)
+            inputs[:], deltas[:] = torch.tensor(hashes[1:]), torch.tensor(hashes).diff()
+            decays[:] = keys[:] = 1
+        else:
+            state.position = chunk.end
+            for position, slot in [*state.saves.items(), (chunk.end, state.slot)]:
+                if chunk.start < position <= chunk.end:
+                    matrices[slot] = tails[slot] = hashes[position - chunk.start]
+        return error
 
     def _write(self, chunk):
         assert len(chunk.tokens) > 0
@@ -280,14 +307,17 @@ class Bench:
         run_ahead=None,
         positions=1,
         host=None,
+        slots=0,
     ):
+        """With `slots`, the model has a recurrent layer in place of a window."""
+        window = None if slots else window
         self.window = window
         self.now = 0.0
         self.prefill_seconds = lambda chunks: 0.01
         self.params = {}
         self.answers = defaultdict(Answer)
-        spec = toy_spec(window)
-        capacity = [full, sliding] if window else [full]
+        spec = toy_spec(window, recurrent=bool(slots))
+        capacity = [full, slots or sliding] if window or slots else [full]
         pages = [count + 1 for count in capacity]
         pools = KvPools.allocate(spec, pages, torch.float64, torch.device("cpu"))
         self.forward = ToyForward(pools)
@@ -300,7 +330,10 @@ class Bench:
                 self.forward, columns, positions, seed=run_ahead
             )
         self.decoder = WatchedDecoder(decoder, self._on_poll)
-        self.cache = PagedCache(pools.groups, capacity, reuse)
+        if slots:
+            self.cache = HybridCache(pools.groups, capacity, reuse, pools.states)
+        else:
+            self.cache = PagedCache(pools.groups, capacity, reuse)
         pacer = PrefillPacer(PrefillCost(spec), chunk, lambda: self.now)
         prefiller = Prefiller(self.forward, pools)
         drafts = DraftPolicy(positions, {1: 1.0, columns: 1.01}) if positions > 1 else None
@@ -330,6 +363,9 @@ class Bench:
         self.check_pages()
         assert self.cache.available() == self.cache.capacity, "Pages are still pinned."
         assert not self.host or self.host.cache.available() == self.host.cache.capacity
+        for cache in self.cache, self.host and self.host.cache:
+            if isinstance(cache, HybridCache):
+                assert cache.snapshots.available() == cache.snapshots.capacity
 
     def generate(self, prompt, max_new_tokens=4, **options):
         name = self.submit(prompt, max_new_tokens, **options)

@@ -48,6 +48,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--mem-fraction-static", type=share, help="the share of memory for weights and KV")
     add("--max-total-tokens", type=count, help="the most tokens of KV to allocate")
     add("--swa-full-tokens-ratio", type=ratio, help="sliding-window KV tokens per full KV token")
+    add("--max-mamba-cache-size", type=count, help="slots for recurrent states and their snapshots")
     add("--max-running-requests", type=count, help="further requests wait")
     add(
         "--max-queued-requests",

@@ -78,8 +78,9 @@ class Processes:
 
     def server_args(self) -> ServerArgs:
         given = {k: v for k, v in self._settings.items() if k not in OWN_SETTINGS}
-        # SGLang's processes never use the GPU, whatever the scheduler does.
-        return ServerArgs(device="cpu", **given)
+        # SGLang's processes never use the GPU, whatever the scheduler does. Nor do they take
+        # images or hold the prefix cache, whose settings SGLang would check against the model.
+        return ServerArgs(device="cpu", enable_multimodal=False, disable_radix_cache=True, **given)
 
     def launch(self, server_args: ServerArgs) -> tuple[Any, ...]:
         """Returns what SGLang's `Engine._launch_subprocesses` does, but with our watchdog."""
