@@ -10,13 +10,16 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mk_runtime.cache.states import StatePool, Updates
+from mk_runtime.forward.delta_net import plain as plain_delta_net
+from mk_runtime.forward.delta_net.spans import Spans
 from mk_runtime.forward.ops import plain_ops
 from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.models.quantization.compressed_tensors import FP8_ROWS
 from mk_runtime.models.quantization.fp8_blocks import Fp8Blocks
 from mk_runtime.models.quantization.fp8_rows import FP8
 from mk_runtime.models.quantization.qwen_fp8 import FP8_BLOCKS
-from mk_runtime.models.spec import Attention, ExpertMlp, Rope
+from mk_runtime.models.spec import Attention, DeltaNet, ExpertMlp, Rope
 from support.paged import north_spec
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -51,12 +54,12 @@ def test_in_the_interpreter():
     ("heads", "kv_heads", "size", "pairing"),
     [(32, 4, 128, "adjacent"), (32, 4, 128, None), (9, 3, 64, "halves"), (2, 2, 80, "halves")],
 )
-@pytest.mark.parametrize("normed", [False, True])
-def test_rotate_and_store(fused_ops, heads, kv_heads, size, pairing, normed):
+@pytest.mark.parametrize(("normed", "share"), [(False, 1), (True, 1), (True, 0.25)])
+def test_rotate_and_store(fused_ops, heads, kv_heads, size, pairing, normed, share):
     mixer = Attention(heads, kv_heads, size, pairing and Rope((), pairing), qk_norm_eps=1e-6)
     slots = torch.tensor([64, 127, 255, 130, 0], device=DEVICE)
     qkv = randn(5, (heads + 2 * kv_heads) * size)
-    cos_sin = randn(5, 2, size // 2).float() if pairing else None
+    cos_sin = randn(5, 2, int(share * size) // 2).float() if pairing else None
     qk_norm = randn(2, size) / 2 if normed else None
     expected_cache = randn(2, 4, kv_heads, 64, size)
     cache = expected_cache.clone()
@@ -192,3 +195,30 @@ def test_products_with_block_scales(fused_ops, rows, shape):
     found = NativeFp8Blocks(plain.values, plain.scales, plain.format).linear(inputs)
     expected = inputs.float() @ plain.dequantised().T
     assert (found - expected).norm() / expected.norm() < 0.04
+
+
+@runs_triton
+@pytest.mark.parametrize(("channels", "width"), [(1100, 4), (64, 2)])
+def test_convolve(fused_ops, channels, width):
+    from mk_runtime.forward.delta_net.fused import convolve
+
+    windows = torch.tensor([0, 1, 2, 6, 7], device=DEVICE)
+    arguments = randn(7 + width, channels), windows, randn(channels, 1, width)
+    assert_close(convolve(*arguments), plain_delta_net.convolve(*arguments))
+
+
+@runs_triton
+def test_a_step_of_the_delta_rule(fused_ops):
+    from mk_runtime.forward.delta_net import fused
+
+    mixer, spans = DeltaNet(1, 2, 128, 128, 4), Spans.of([3, 1, 2], [2, 3, 1], DEVICE)
+    pool = StatePool(mixer, layers=2, slots=4, device=DEVICE)
+    before = pool.tensor.normal_().clone()
+    rule = randn(6, mixer.channels), -randn(6, 2).float().abs(), randn(6, 2).float().sigmoid()
+
+    def results(ops):
+        updates = Updates(*(each[1] for each in pool.new_updates(6)))
+        return ops.step(mixer, *rule, pool.matrices[1], spans, updates), *updates[1:]
+
+    assert_close(results(fused), results(plain_delta_net))
+    assert pool.tensor.equal(before)
