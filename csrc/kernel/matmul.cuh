@@ -149,20 +149,20 @@ MK_DEVICE void scale_rows(TileSums& sums, const Job& job, int pairs, Factor fact
 template <class Format, int kBlocks>
 MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
   const Job& job = consumer.job();
-  const unsigned columns = columns_of(job);
-  const int chunk = job.product.weights.chunk, tiles = job.product.tiles;
+  // The job's other fields are read anew for each chunk, since 32 columns leave them no register.
+  const int tiles = job.product.tiles;
   int left = job.product.weights.depth;
 #pragma unroll 1
   do {
     uint4 inputs[kGroups][kBlocks ? kBlocks : 1] = {};
-    load_inputs<Format>(consumer, inputs, columns);
+    load_inputs<Format>(consumer, inputs, columns_of(job));
 #pragma unroll
     for (int pair = 0; pair < kTilePairs; ++pair) {
       if (pair > 0 && 2 * pair >= tiles) break;
       const Format weights(consumer, 2 * pair + 1 == tiles);
       const auto release = [&] {
         weights.release(consumer);
-        if (pair == 0) consumer.release_piece(__popc(columns));
+        if (pair == 0) consumer.release_piece(__popc(columns_of(job)));
       };
       // Groups without a column multiply zeros. That is quicker than branching around them.
       const auto use = [&](int block, int half, uint4 operand) {
@@ -178,7 +178,7 @@ MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
       else
         weights.template for_each_operand<kBlocks>(consumer.warp, release, use);
     }
-  } while ((left -= chunk) > 0);
+  } while ((left -= job.product.weights.chunk) > 0);
 }
 
 // Branches among the products would cost more than the products. So the loop is built once for each
