@@ -35,7 +35,7 @@ def test_prefill_snapshots_and_steps(name, fp8, head_size):
     fast, plain = (Forward(spec, weights, each.pools, plain=each is both[1]) for each in both)
     for paged in both:
         paged.states[0].saves, paged.states[2].saves = {64: 4, 704: 5}, {128: 6}
-    starts = [0, 0, 0]
+    starts, errors = [0, 0, 0], {}
     for ends in [800, 1, 64], [890, 60, 290], [891, 68, 293], [899, 69, 294], lengths:
         spans, is_step = [*enumerate(zip(sequences, starts, ends, strict=True))], starts[0] >= 890
         ours, theirs = (
@@ -44,11 +44,12 @@ def test_prefill_snapshots_and_steps(name, fp8, head_size):
         )
         routing, starts = Routing(), ends
         found = fast.hidden(ours, routing)
-        error = worst_row_error(found, plain.hidden(theirs, Routing(forced=routing.chosen)))
-        print(f"worst row's error up to {ends}: {error:.4f}")
-        assert error < tolerance
+        expected = plain.hidden(theirs, Routing(forced=routing.chosen))
+        errors[f"up to {ends}"] = worst_row_error(found, expected)
     found, expected = (each.pools.states.tensor[:, 0, 1:].flatten(0, 1) for each in both)
-    assert worst_row_error(found, expected) < tolerance
+    errors["states and snapshots"] = worst_row_error(found, expected)
+    print(f"worst rows' errors: {errors}")
+    assert all(error < tolerance for error in errors.values())
 
 
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
