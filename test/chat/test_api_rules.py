@@ -37,6 +37,15 @@ def test_a_stop_sequence_is_reported_as_such(rig, stream):
     assert (ending["stop_reason"], ending["stop_sequence"]) == ("stop_sequence", "END")
 
 
+def test_replies_spell_out_the_defaults_that_sglang_does(rig):
+    rig.will_say(NORTH.writes("Hm.", "", [("now", {})]))
+    *_, call, _ = [each["choices"][0] for each in events_of(Chat(True).send(rig, HI, TOOLS))]
+    assert call["delta"].keys() == {"role", "content", "reasoning_content", "tool_calls"}
+    bare = {"type": "function", "name": "now"}
+    (echoed,) = Responses(False).send(rig, HI, [bare]).json()["tools"]
+    assert echoed == bare | {"description": None, "parameters": None, "strict": False}
+
+
 def test_an_aborted_answer_never_looks_complete(api, rig):
     rig.will_say(NORTH.writes("Hm.", "", [("now", {})]), finish={"type": "abort", "message": "No."})
     if not isinstance(api, Messages):
@@ -78,10 +87,11 @@ def test_each_form_of_tool_choice(api, rig):
     assert "now" in rig.manager.asked.sampling_params["structural_tag"]
 
 
-@both_ways
-def test_allowed_tools_narrow_a_forced_call(rig, stream):
-    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"name": "later"}]}
-    Responses(stream).ask(rig, HI, TOOLS, tool_choice=choice, max_output_tokens=99.0)
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(rig, mode):
+    choice = {"type": "allowed_tools", "mode": mode, "tools": [{"name": "later"}]}
+    Responses(False).ask(rig, HI, TOOLS, tool_choice=choice, max_output_tokens=99.0)
+    assert "About now." in rig.prompt
     grammar = rig.manager.asked.sampling_params["structural_tag"]
     assert [each for each in TOOLS if each in grammar] == ["later"]
 

@@ -18,34 +18,22 @@ KINDS = {
 }
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in KINDS.items()}}
 TOOLS = {"edit": SCHEMA, "run": SCHEMA}
-WORDS = [
-    "a",
-    "Grüße",
-    "日本",
-    "🙂",
-    '"',
-    "'",
-    "\\",
-    "\\n",
-    "{",
-    "}",
-    "[]",
-    "<",
-    "<b>",
-    "true",
-    "12",
-]
+WORDS = [*"a\"'\\{}<🙂", "Grüße", "日本", "\\n", "[]", "<b>", "true", "12"]
+# Thinking gets only these, since its own markers would end it.
+CALL_MARKERS = ["`<tool_call>`", "</tool_call>", "a</parameter>", "<|END_ACTION|>"]
+MARKERS = [*CALL_MARKERS, "`<think>`", "`</think>`", "<|END_THINKING|>"]
 SPELLINGS = [dumps, dumps, json.dumps, functools.partial(json.dumps, separators=(",", ":"))]
 
 
-def prose(rng):
+def prose(rng, markers=()):
     """Without blank space at its ends, which most templates trim."""
-    words = [word + rng.choice(["", " ", "\n", "\n\n", "\t"]) for word in rng.choices(WORDS, k=6)]
+    chosen = rng.choices([*WORDS, *markers], k=6)
+    words = [word + rng.choice(["", " ", "\n", "\n\n", "\t"]) for word in chosen]
     return "So " + "".join(words) + "."
 
 
 def arguments(rng):
-    text = rng.choice(["", " ", "\n"]) + prose(rng) + rng.choice(["", "\n", "</function>"])
+    text = rng.choice(["", " ", "\n"]) + prose(rng, MARKERS) + rng.choice(["", "\n", "</function>"])
     values = [text, rng.random() < 0.5, rng.choice([1, -2.5]), [text, None], {text: [1, {}]}]
     return dict(rng.sample(list(zip(KINDS, values, strict=True)), rng.randrange(len(KINDS))))
 
@@ -62,10 +50,9 @@ def test_each_turn_extends_the_last_prompt_and_output(api, rig, name, family, se
         least = 1 if name in ("qwen3", "qwen3-thinking") else 0
         count = rng.randint(least, 1 if family.calls == "llama" else 3)
         calls = [(rng.choice(list(TOOLS)), arguments(rng)) for _ in range(count)]
-        thought = (
-            rng.choice(["", prose(rng), prose(rng)]) if family.thinking and not is_off else None
-        )
-        text = prose(rng) if not calls or rng.random() < 0.5 else ""
+        thinks = family.thinking and not is_off
+        thought = rng.choice(["", prose(rng), prose(rng, CALL_MARKERS)]) if thinks else None
+        text = prose(rng, MARKERS) if not calls or rng.random() < 0.5 else ""
         output = family.writes(thought, text, calls, made, rng.choice(SPELLINGS))
         rig.will_say(output, tokens_a_step=rng.randint(1, 30))
         said = api.ask(rig, history, TOOLS, **fields)
@@ -95,6 +82,16 @@ def test_blank_space_that_an_older_server_left_in_an_answer_changes_nothing(api,
     expected = rig.prompt + family.writes("Let me see.", "", [call])
     history += api.answer("\nLet me see.\n", "\n\n", [("c", *call)]) + api.results(("c", "a"))
     api.ask(rig, history, TOOLS)
+    assert rig.prompt.startswith(expected)
+
+
+@pytest.mark.parametrize("name", ["north", "qwen3", "llama-3.1"])
+def test_a_raw_line_break_in_arguments_goes_back_as_it_was(rig, family):
+    api, history = Chat(True), Chat(True).user("Go.")
+    rig.will_say(output := family.writes("Hm.", "", [("run", '{"text": "a\nb"}')], spell=str))
+    said = api.ask(rig, history, TOOLS)
+    expected = rig.prompt + output
+    api.ask(rig, history + said.history + api.results((said.ids[0], "a")), TOOLS)
     assert rig.prompt.startswith(expected)
 
 

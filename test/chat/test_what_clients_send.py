@@ -97,7 +97,8 @@ def test_any_effort_is_served(api, rig, name, family, level):
 @pytest.mark.parametrize("name", SWITCHING)
 def test_a_request_overrides_the_servers_default_for_thinking(api, family):
     rig = Rig(family.tokenizer(), default_chat_template_kwargs={"enable_thinking": False})
-    for fields, thinks in [({}, False), (api.effort("low"), True)]:
+    by_variable = {"chat_template_kwargs": {"enable_thinking": True}}
+    for fields, thinks in [({}, False), (api.effort("low"), True), (by_variable, True)]:
         api.ask(rig, api.user("Hi"), **fields)
         assert rig.manager.asked.require_reasoning == thinks
 
@@ -141,6 +142,29 @@ def test_arguments_that_are_no_object_are_none(api, rig, arguments):
     assert rig.prompt == expected
 
 
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        ('{"path": "a\nb"}', "a\nb"),
+        (json.dumps('{"path": "a"}'), "a"),
+        ('{"path": "a\\ud83d"}', "a?"),
+    ],
+    ids=["raw line break", "encoded twice", "half a character"],
+)
+def test_arguments_that_a_lenient_client_has_run_are_shown(api, rig, sent, meant):
+    api.ask(rig, after_a_call(api, "RESULT", {"path": meant}), TOOLS)
+    expected = rig.prompt
+    api.ask(rig, after_a_call(api, "RESULT", sent), TOOLS)
+    assert rig.prompt == expected
+
+
+@pytest.mark.parametrize("reasoning", ["", "Hm."])
+def test_an_answer_that_mentions_the_end_of_thinking_stays_whole(api, rig, reasoning):
+    text = "It ends at `</think>`, and the answer follows."
+    api.ask(rig, api.user("ASK") + api.answer(reasoning, text) + api.user("MORE"))
+    assert text in rig.prompt
+
+
 def test_null_and_empty_mean_the_default(api, rig):
     history = api.user("ASK") + api.answer("", "EARLIER") + api.user("MORE")
     api.ask(rig, history)
@@ -148,9 +172,10 @@ def test_null_and_empty_mean_the_default(api, rig):
     nulls = "n temperature top_p seed logprobs tool_choice response_format text system thinking "
     nulls += "parallel_tool_calls reasoning metadata stop stop_sequences presence_penalty include"
     history = [each | {"name": None, "tool_calls": []} for each in history]
-    reply = api.send(rig, history, [], **dict.fromkeys(nulls.split()))
-    assert reply.status_code == 200, reply.text
-    assert (rig.prompt, rig.manager.asked.sampling_params) == expected
+    empties = {"stop": [], "stop_sequences": [], "input_ids": [], "response_format": {}}
+    for fields in (dict.fromkeys(nulls.split()), empties):
+        api.ask(rig, history, [], **fields)
+        assert (rig.prompt, rig.manager.asked.sampling_params) == expected
 
 
 @pytest.mark.parametrize(
@@ -278,6 +303,13 @@ def test_a_call_into_a_namespace_comes_back_with_it(rig, family, stream, given_a
     before = rig.prompt.count("mcp__wiki__page")
     api.ask(rig, history + said.history + api.results((said.ids[0], "RESULT")), tools)
     assert rig.prompt.count("mcp__wiki__page") == before + 1
+
+
+@pytest.mark.parametrize("api", [Chat(False), Messages(False)], ids=repr)
+def test_the_other_routes_refuse_a_namespace_rather_than_lose_it(api):
+    wiki = {"type": "namespace", "name": "wiki", "tools": [api.tool("page", PATH)]}
+    reply = api.send(rig_of("stand-in"), api.user("ASK"), [api.tool("show", PATH), wiki])
+    assert reply.status_code == 400 and "namespace" in reply.text
 
 
 HEADER = "x-anthropic-billing-header: cc_version=2.1.150.539; cc_entrypoint=cli; cch=1fdf3;"

@@ -70,6 +70,23 @@ def test_a_call_that_is_drafted_in_thinking_stays_there(api, rig, family):
     assert (said.reasoning, said.parsed_calls) == (thought, [FIND])
 
 
+@pytest.mark.parametrize("name", [name for name in CALLING if FAMILIES[name].thinking])
+def test_a_stop_string_within_thinking_does_not_make_a_draft_a_call(api, rig, family):
+    thought = f"I could run\n{family.writes(None, '', [FIND])}\nbut "
+    said = answer(api, rig, family.writes(thought + "WAIT", "No."), **{api.stop: ["WAIT"]})
+    assert (said.reasoning, said.calls) == (thought, [])
+
+
+@pytest.mark.parametrize("name", [name for name in CALLING if name not in XML])
+@pytest.mark.parametrize("written", ['{"body": "a\nb"}', '{"body": "print("}")"}', "[1]"])
+def test_broken_arguments_arrive_as_written_and_never_as_other_ones(api, rig, family, written):
+    output = family.writes("Hm.", "", [("save", written)], spell=str)
+    said = answer(api, rig, output)
+    if isinstance(api, Messages) and not api.stream:
+        written = json.dumps({"INVALID_JSON": written})
+    assert (said.text, said.calls) == ("", [("save", written)])
+
+
 @calling
 def test_a_long_argument_streams_and_a_cut_one_stays_invalid(api, rig, family):
     output = family.writes("Hm.", "", [("save", {"body": "one two three\n" * 40})])

@@ -1,5 +1,6 @@
 """One chat in the forms of the three APIs, and each API's reply read back into one form."""
 
+import contextlib
 import json
 from dataclasses import dataclass, field
 
@@ -234,8 +235,8 @@ class Messages(Dialect):
             block[name] = block.get(name, "") + event["delta"][name]
         calls = [block for block in blocks if block["type"] == "tool_use"]
         arguments = [call.pop("partial_json") for call in calls]
-        if events[-2]["delta"]["stop_reason"] == "tool_use":
-            for call, text in zip(calls, arguments, strict=True):
+        for call, text in zip(calls, arguments, strict=True):
+            with contextlib.suppress(json.JSONDecodeError):
                 call["input"] = json.loads(text)
         pieces = sum("partial_json" in event["delta"] for event in deltas)
         return self.read(events[-2]["delta"] | {"content": blocks}, arguments, pieces)

@@ -36,14 +36,15 @@ class ChoicesReply(Reply):
 
     @abstractmethod
     def _choice(self, step: Step) -> Json:
-        """That of an unstreamed reply."""
+        """The choice of an unstreamed reply."""
 
     @abstractmethod
     def _chunks(self, step: Step) -> list[Json]:
         """The choice of each chunk that a step gives."""
 
     @abstractmethod
-    def _empty_choice(self) -> Json: ...
+    def _empty_choice(self) -> Json:
+        """The choice of a ping."""
 
     def add(self, step: Step) -> bytes:
         self._latest[step.index] = step

@@ -31,9 +31,8 @@ def prepare(body: Json, model: Model) -> tuple[GenerateReqInput, "CompletionsRep
     is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts: Any = prompt if is_batch else [prompt]
     is_text = all(isinstance(each, str) for each in prompts)
-    if not (
-        is_text or all(each and isinstance(each, list) and type(each[0]) is int for each in prompts)
-    ):
+    is_ids = all(each and isinstance(each, list) and type(each[0]) is int for each in prompts)
+    if not (is_text or is_ids):
         raise ValueError("prompt must be a text, token ids, or a list of either, and not empty.")
     if not any(prompts):
         raise ValueError("Prompt cannot be empty.")
@@ -41,7 +40,7 @@ def prepare(body: Json, model: Model) -> tuple[GenerateReqInput, "CompletionsRep
     if suffix := string(body, "suffix"):
         sent = _fill_in_the_middle(prompts, suffix, model, options, is_text and not echo)
 
-    asked = to_generate(
+    request = to_generate(
         options,
         {"max_new_tokens": DEFAULT_MAX_TOKENS} | model.preferred_sampling,
         **{"text" if is_text else "input_ids": sent if is_batch else sent[0]},
@@ -49,8 +48,8 @@ def prepare(body: Json, model: Model) -> tuple[GenerateReqInput, "CompletionsRep
         return_prompt_token_ids=options.return_token_ids,
     )
     if (schema := optional(body, "json_schema", str)) and answer_schema(options) is None:
-        asked.sampling_params["json_schema"] = schema
-    return asked, CompletionsReply(model, options, prompts, echo)
+        request.sampling_params["json_schema"] = schema
+    return request, CompletionsReply(model, options, prompts, echo)
 
 
 def _fill_in_the_middle(
@@ -82,9 +81,8 @@ class CompletionsReply(ChoicesReply):
         needs_prompt = is_first and (self._echo or self._options.logprobs)
         prompt = self._prompt_text(step.index) if needs_prompt else ""
         choice = {"index": step.index, "text": (prompt if self._echo else "") + step.text}
-        choice["logprobs"] = (
-            self._logprobs(step, prompt, is_first) if self._options.logprobs else None
-        )
+        is_scored = self._options.logprobs
+        choice["logprobs"] = self._logprobs(step, prompt, is_first) if is_scored else None
         if self._options.return_token_ids:
             choice["token_ids"] = step.ids
             choice |= {"prompt_token_ids": step.prompt_ids} if is_first else {}

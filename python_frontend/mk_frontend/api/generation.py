@@ -41,7 +41,7 @@ class Step:
 
 
 class Reply(ABC):
-    """One API's way to answer. All but `body` return server-sent events."""
+    """Writes a reply in one API's format. All methods but `body` return server-sent events."""
 
     is_slow = False
     """Whether `add` may take long, and so has to run in a thread."""
@@ -60,7 +60,7 @@ class Reply(ABC):
 
     @abstractmethod
     def ping(self) -> bytes:
-        """An event without news. Some clients trip over a comment, and others time out on one."""
+        """An event that adds nothing. Some clients fail on an SSE comment, or still time out."""
 
     @abstractmethod
     def body(self, steps: list[Step]) -> Json:
@@ -83,21 +83,21 @@ def log_error(error: ValueError | HTTPException) -> None:
         logger.warning("%s: %s", "A request failed" if is_fault else "Refused a request", line)
 
 
-async def respond(manager: Any, asked: GenerateReqInput, reply: Reply, http: Request) -> Response:
-    if not asked.stream:
-        return json_response(await whole_reply(manager, asked, reply, http))
+async def respond(manager: Any, request: GenerateReqInput, reply: Reply, http: Request) -> Response:
+    if not request.stream:
+        return json_response(await whole_reply(manager, request, reply, http))
     outcome_of(http).ping = reply.ping
     return StreamingResponse(
-        _events(manager, asked, reply, http),
+        _events(manager, request, reply, http),
         media_type="text/event-stream",
         headers={"Cache-Control": "no-cache"},
-        background=manager.create_abort_task(asked),
+        background=manager.create_abort_task(request),
     )
 
 
-async def whole_reply(manager: Any, asked: GenerateReqInput, reply: Reply, http: Request) -> Json:
+async def whole_reply(manager: Any, request: GenerateReqInput, reply: Reply, http: Request) -> Json:
     try:
-        (outputs,) = [each async for each in manager.generate_request(asked, http)]
+        (outputs,) = [each async for each in manager.generate_request(request, http)]
     except (ValueError, HTTPException) as error:
         reply.fail(*status_and_message(error))  # A stored response must not stay in progress.
         raise
@@ -107,13 +107,13 @@ async def whole_reply(manager: Any, asked: GenerateReqInput, reply: Reply, http:
 
 
 async def _events(
-    manager: Any, asked: GenerateReqInput, reply: Reply, http: Request
+    manager: Any, request: GenerateReqInput, reply: Reply, http: Request
 ) -> AsyncIterator[bytes]:
     progress: dict[int, _Progress] = {}
-    is_slow = reply.is_slow or asked.return_logprob
+    is_slow = reply.is_slow or request.return_logprob
     try:
         yield reply.begin()
-        async with contextlib.aclosing(manager.generate_request(asked, http)) as outputs:
+        async with contextlib.aclosing(manager.generate_request(request, http)) as outputs:
             async for output in outputs:
                 finish = output["meta_info"]["finish_reason"]
                 if finish and finish.get("status_code"):

@@ -1,4 +1,4 @@
-"""Spells the tokens of logprobs. Entries are serialised one by one, to share the GIL."""
+"""Spells the tokens of logprobs. Entries are serialised one by one, so no call hogs the GIL."""
 
 import functools
 import re
@@ -56,5 +56,5 @@ class Vocabulary:
 
 
 def serialised(value: Any) -> orjson.Fragment:
-    # orjson itself refuses a client's integers beyond 64 bits, and keeps a large buffer with each.
+    # Not orjson.dumps, which refuses integers beyond 64 bits and returns an oversized buffer.
     return orjson.Fragment(msgspec.json.encode(value))

@@ -30,7 +30,7 @@ class Model:
         self.preferred_sampling: Json = self.settings.preferred_sampling_params or {}
         own = manager.model_config.get_default_sampling_params()
         self.sampling_defaults: Json = own | self.preferred_sampling
-        """Those of chats."""
+        """For chats. `/v1/completions` takes only the server's preferences, as in SGLang."""
         self._template_name, self._escapes = template_name, escapes
         self._source = "" if template_name else tokenizer.chat_template or ""
         self._stop: list[str] = []
@@ -61,18 +61,18 @@ class Model:
     def prepare(self, chat: Conversation, options: Options) -> tuple[GenerateReqInput, "Turn"]:
         if options.input_ids is None:
             prompt = self.prompt(chat)
-        else:  # The template, if there is one, then says only whether the model thinks.
+        else:  # A made-up chat is rendered only to learn whether the template opens thinking.
             chat.messages = [Message("user", "?")]
             prompt = Prompt(options.input_ids, self.prompt(chat).ending if self._source else "")
         tools = chat.tools.for_parser()
-        asked = to_generate(
+        request = to_generate(
             options,
             self.sampling_defaults,
             input_ids=prompt.ids,
             logprob_start_len=-1,
             require_reasoning=not prompt.prefilled and self.format.thinks(prompt.ending),
         )
-        sampling = asked.sampling_params
+        sampling = request.sampling_params
         if self._stop and not options.ignore_eos:
             own = [options.stop] if isinstance(options.stop, str) else options.stop or []
             sampling["stop"] = self._stop + own
@@ -84,7 +84,7 @@ class Model:
             raise ValueError(
                 "A forced tool_choice cannot be combined with response_format, regex or ebnf."
             )
-        return asked, Turn(self, chat, options, prompt, tools)
+        return request, Turn(self, chat, options, prompt, tools)
 
 
 class Turn:

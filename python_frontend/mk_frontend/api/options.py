@@ -1,6 +1,5 @@
 """The options of a request, on any route, in the terms of SGLang's chat request."""
 
-import contextlib
 import uuid
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -11,6 +10,7 @@ from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, PDRout
 from sglang.srt.managers.io_struct import GenerateReqInput
 
 from mk_frontend.chat.conversation import Json
+from mk_frontend.http.bodies import VALIDATOR_TRIPS, name_the_culprit
 from mk_frontend.limits import MAX_NAME_LENGTH
 
 Options: TypeAlias = ChatCompletionRequest
@@ -24,30 +24,24 @@ _PASSED_ON = (
     "return_routed_experts", "return_sampling_mask", "routed_experts_start_len",
     "sampling_logprobs_mode", "session_id", "stream", "use_audio_in_video", "video_config",
 )  # fmt: skip
+_UNSET: tuple[object, ...] = (None, [], {})
 _NOT_OPTIONS = ("messages", "tools", "tool_choice")
 
 
 def read_options(fields: Json) -> Options:
-    given = {k: v for k, v in fields.items() if v is not None and k not in _NOT_OPTIONS}
+    given = {k: v for k, v in fields.items() if v not in _UNSET and k not in _NOT_OPTIONS}
     try:
         options = _validate(given)
     except ValidationError as error:
         errors = [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
         raise RequestValidationError(errors) from None
-    except (
-        AttributeError,
-        LookupError,
-        TypeError,
-    ):  # SGLang uses some fields before checking them.
-        culprit = next((name for name in given if _trips({name: given[name]})), "The body")
-        raise ValueError(f"{culprit} does not have the form that this route takes.") from None
+    except VALIDATOR_TRIPS:
+        raise ValueError(name_the_culprit(_validate, given)) from None
     if len(options.model) > MAX_NAME_LENGTH:  # Each event of a stream repeats it.
         raise ValueError(f"model may have at most {MAX_NAME_LENGTH} characters.")
     options.rid = uuid.uuid4().hex if options.rid is None else options.rid
-    if (
-        answer_schema(options) is None
-        and getattr(options.response_format, "type", "") == "json_schema"
-    ):
+    wants_schema = getattr(options.response_format, "type", "") == "json_schema"
+    if wants_schema and answer_schema(options) is None:
         raise ValueError("A response_format of type json_schema needs a schema.")
     return options
 
@@ -87,12 +81,3 @@ def to_generate(options: Options, defaults: Mapping[str, Any], **fields: Any) ->
 
 def _validate(given: Json) -> Options:
     return Options.model_validate(given | {"messages": []})
-
-
-def _trips(given: Json) -> bool:
-    try:
-        with contextlib.suppress(ValidationError):
-            _validate(given)
-    except (AttributeError, LookupError, TypeError):
-        return True
-    return False

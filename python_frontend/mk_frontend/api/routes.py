@@ -67,10 +67,10 @@ class Api:
 
     async def chat_completions(self, http: Request) -> Response:
         def prepare(body: Json) -> tuple[GenerateReqInput, Reply]:
-            asked, turn = self.model.prepare(*chat_request.read_request(body))
+            request, turn = self.model.prepare(*chat_request.read_request(body))
             reply = ChatReply(turn, http.headers)
-            asked.return_prompt_token_ids = reply.needs_prompt_ids
-            return asked, reply
+            request.return_prompt_token_ids = reply.needs_prompt_ids
+            return request, reply
 
         return await respond(self._manager, *await self._prepared(http, prepare), http)
 
@@ -78,8 +78,8 @@ class Api:
         def prepare(body: Json) -> tuple[GenerateReqInput, Reply]:
             if required(body, "max_tokens", int) < 1:
                 raise ValueError("max_tokens must be positive.")
-            asked, turn = self.model.prepare(*messages_request.read_request(body))
-            return asked, MessagesReply(turn)
+            request, turn = self.model.prepare(*messages_request.read_request(body))
+            return request, MessagesReply(turn)
 
         return await respond(self._manager, *await self._prepared(http, prepare), http)
 
@@ -101,15 +101,15 @@ class Api:
         return await respond(self._manager, *await self._prepared(http, prepare), http)
 
     async def responses(self, http: Request) -> Response:
-        asked, reply = await self._prepared(http, self._prepare_response)
-        if not asked.background:
-            return await respond(self._manager, asked, reply, http)
+        request, reply = await self._prepared(http, self._prepare_response)
+        if not request.background:
+            return await respond(self._manager, request, reply, http)
 
         async def run() -> None:
             if reply.response["status"] == "queued":
                 reply.response["status"] = "in_progress"
                 with contextlib.suppress(ValueError, HTTPException):  # The response records it.
-                    await whole_reply(self._manager, asked, reply, http)
+                    await whole_reply(self._manager, request, reply, http)
 
         reply.response["status"] = "queued"
         self._background.add(task := asyncio.create_task(run()))
@@ -139,12 +139,12 @@ class Api:
         chat, options, tools = responses_request.read_request(
             body, items, self.model.sampling_defaults
         )
-        asked, turn = self.model.prepare(chat, options)
-        asked.background = in_background and not options.stream
+        request, turn = self.model.prepare(chat, options)
+        request.background = in_background and not options.stream
         reply = ResponsesReply(body, turn, tools)
         if is_stored:
             self._store.keep(reply.response, items)
-        return asked, reply
+        return request, reply
 
     async def _prepared(
         self, http: Request, prepare: Callable[[Json], tuple[GenerateReqInput, AnyReply]]
@@ -153,13 +153,13 @@ class Api:
         log = self._manager.request_logger
         if log.log_requests and log.log_requests_level >= 2:
             await asyncio.to_thread(log.log_openai_received_request, body, http)
-        asked, reply = await asyncio.to_thread(prepare, body)
-        asked.received_time = received
-        return asked, reply
+        request, reply = await asyncio.to_thread(prepare, body)
+        request.received_time = received
+        return request, reply
 
 
 async def _body(http: Request) -> Json:
-    # A web page can send the other types to a local server without the browser's asking first.
+    # A browser lets any web page post the other content types here, without a CORS preflight.
     if http.headers.get("content-type", "").lower().partition(";")[0].strip() != "application/json":
         raise ValueError("The body must be sent with Content-Type: application/json.")
     return await LimitedRequest(http.scope, http.receive).json()
@@ -170,9 +170,8 @@ def _refusing(endpoint: Endpoint) -> Endpoint:
         try:
             return await endpoint(http)
         except RecursionError:  # JSON inside a string is deeper than the body's limit knows.
-            return refusal_response(
-                http.scope["path"], ValueError("A call's arguments are nested too deeply.")
-            )
+            too_deep = ValueError("A call's arguments are nested too deeply.")
+            return refusal_response(http.scope["path"], too_deep)
         except (ValueError, HTTPException) as error:
             log_error(error)
             return refusal_response(http.scope["path"], error)

@@ -44,7 +44,8 @@ class Answer:
         self.output.append(text)
         events = self._parser.feed(text)
         if finish:
-            events = events + self._parser.finish(cut_off=finish["type"] != "stop")
+            met_stop_string = isinstance(finish.get("matched"), str)
+            events = events + self._parser.finish(finish["type"] != "stop" or met_stop_string)
         return [delta for event in events if (delta := self._add(event))]
 
     def joined(self, kind: Kind) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from mk_frontend.chat.arguments import from_history
 from mk_frontend.chat.toolbox import Toolbox
 from mk_frontend.http.refusals import check_text_size
 from mk_frontend.limits import MAX_JSON_VALUES
@@ -33,7 +34,7 @@ class Call:
     @functools.cached_property
     def arguments(self) -> Json:
         if isinstance(self.sent, str):
-            return parse_arguments(self.sent)
+            return from_history(self.sent)
         return self.sent if isinstance(self.sent, dict) else {}
 
 
@@ -69,7 +70,7 @@ class Conversation:
         self.messages = _with_addenda_in_results(_as_turns(kept))
 
     def _check_size(self) -> None:
-        """Comes first, since some later steps hold the GIL for as long as their input is."""
+        """Runs first, since some later steps hold the GIL for a time that grows with the text."""
         calls = [call for message in self.messages for call in message.calls]
         others = [
             [(message.name, message.call_id) for message in self.messages],
@@ -85,14 +86,6 @@ class Conversation:
             raise ValueError(
                 f"The calls' arguments may hold at most {MAX_JSON_VALUES} JSON values."
             )
-
-
-def parse_arguments(text: str) -> Json:
-    """Empty unless `text` is a JSON object, so that a call which was cut off can be sent back."""
-    try:
-        return msgspec.json.decode(text, type=dict)
-    except (msgspec.DecodeError, RecursionError):
-        return {}
 
 
 def join_parts(parts: Iterable[str]) -> str:
@@ -142,7 +135,7 @@ def _with_addenda_in_results(turns: Iterable[Message]) -> list[Message]:
 
 
 def _as_answers(run: list[Message]) -> list[Message]:
-    """An answer may come as several items. Messages that hold only text stay apart."""
+    """Joins the items of one answer. Messages that all hold text and no call stay apart."""
     if len(run) > 1 and any(item.calls or not item.text for item in run):
         text = join_parts(item.text for item in run)
         reasoning = join_parts(item.reasoning for item in run)

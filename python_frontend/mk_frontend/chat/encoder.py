@@ -26,6 +26,7 @@ EncodeBatch = Callable[[list[str]], list[list[int]]]
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any) -> None:
+        # The frame is what the tokenizer adds around a text, such as BOS.
         # These calls also switch off any truncation or padding that tokenizer.json asks for.
         framed, bare = (tokenizer.encode("a", add_special_tokens=each) for each in (True, False))
         start = framed.index(bare[0])
@@ -70,7 +71,7 @@ class PromptEncoder:
         return {piece: [id for run in runs[piece] for id in ids[run]] for piece in pieces}
 
     def _runs(self, piece: str) -> list[str]:
-        """Parts the escaped text from any added token that `_split` left in the piece."""
+        """Separates escaped text from any real added token that `_split` left in the piece."""
         if ESCAPE not in piece:
             return [piece]
         parts = itertools.groupby(self._split_at_added(piece), lambda part: ESCAPE in part)
@@ -80,15 +81,14 @@ class PromptEncoder:
 def _encodes_pieces_alone(tokenizer: Any) -> bool:
     """Some tokenizers treat a piece differently according to what stands beside it."""
     added = tokenizer.added_tokens_decoder.values()
-    if not tokenizer.is_fast or any(
-        each.lstrip or each.rstrip or each.single_word for each in added
-    ):
+    reaches_into_text = any(each.lstrip or each.rstrip or each.single_word for each in added)
+    if reaches_into_text or not tokenizer.is_fast:
         return False
     return "Metaspace" not in repr(tokenizer.backend_tokenizer.pre_tokenizer)
 
 
 def _batch_encoders(tokenizer: Any) -> tuple[EncodeBatch, EncodeBatch]:
-    """One that finds added tokens, and one that does not."""
+    """The first encoder recognises added tokens, and the second reads their spelling as text."""
     ordinary = functools.partial(encode, tokenizer, add_special_tokens=False)
     if not tokenizer.is_fast:  # It came with --trust-remote-code.
         options = {"add_special_tokens": False, "split_special_tokens": True}

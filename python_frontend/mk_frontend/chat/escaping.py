@@ -12,7 +12,7 @@ from typing import Any
 # Unicode reserves these characters for a program's internal use. A client's own get escaped too.
 ESCAPE = "\ufdd0"
 BLANK = "\ufdd1"
-"""Stands for text that is empty, where a template would leave out the block around it."""
+"""Removed after rendering. It keeps a template from seeing an empty text, or a marker in one."""
 JOIN = "\ufdd2"
 """Ends a message that is one turn with the next."""
 CUT = "\ufdd3"

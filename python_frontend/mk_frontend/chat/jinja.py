@@ -59,7 +59,7 @@ def _read_fields_directly(environment: SandboxedEnvironment) -> None:
 
 
 def _call_macros_directly(environment: SandboxedEnvironment) -> None:
-    """The sandbox would search macros and methods of strings for marks that none of them has."""
+    """Skips the sandbox's check for unsafe callables, which no macro or string method fails."""
     in_general = environment.call
 
     def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:

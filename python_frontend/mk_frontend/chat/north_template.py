@@ -1,7 +1,7 @@
 """Renders North's chat template in time that is linear in the conversation.
 
 For each tool result, the template searches all messages for the call's number, searches a list of
-the results that it has shown, and copies the later messages. It is known by its variables' names.
+the results that it has shown, and copies the later messages. We know it by its variables' names.
 """
 
 from typing import Any
@@ -66,12 +66,16 @@ class _Id:
 
 
 class _GrowingSet(set[Any]):
+    """Stands in for the list of shown results, to which the template adds with `+`."""
+
     def __add__(self, more: list[Any]) -> "_GrowingSet":
         self.update(more)
         return self
 
 
 class _LazyTails(list[Json]):
+    """A slice copies nothing. The template takes all later messages, and reads only a few."""
+
     def __getitem__(self, index: Any) -> Any:
         get = super().__getitem__
         if isinstance(index, slice):

@@ -31,27 +31,27 @@ class OutputFormat:
         self._thinking = THINKING_FORMATS[reasoning_parser] if reasoning_parser else None
         self._calls = CALL_FORMATS[tool_call_parser] if tool_call_parser else None
         self._thinks_unasked = "enable_thinking" in template
-        self._templates_thinking = THINKING_FORMATS.get(
-            parsers_for(template)["reasoning_parser"] or ""
-        )
+        # How the model thinks, even if the server runs without a reasoning parser.
+        native = parsers_for(template)["reasoning_parser"]
+        self._native_thinking = THINKING_FORMATS[native] if native else None
 
     def thinks(self, prompt: str) -> bool:
         """Whether the scheduler should wait for the end of thinking before it applies a grammar."""
         return self._thinking is not None and self._begins_with(self._thinking, prompt)
 
     def keeps_special_tokens(self, tools: Tools) -> bool:
-        return bool(self._thinking and self._thinking.special_tokens) or bool(
-            self._call_format(tools)
-        )
+        """Whether the detokenizer must leave them in the text, since some are markers."""
+        for_thinking = self._thinking is not None and self._thinking.special_tokens
+        return for_thinking or self._call_format(tools) is not None
 
     def grammar(self, tools: Tools, prompt: str) -> str | None:
-        """The structural tag that forces a call, or that holds strict tools to their schemas."""
+        """The structural tag that enforces `tool_choice` and strict schemas, if one is needed."""
         calls = self._call_format(tools)
-        if not (calls and calls.grammar and (tools.forced or tools.strict)):
+        if not (calls and calls.grammar and tools.need_grammar):
             return None
         answer = calls.grammar(tools)
         # Without a reasoning parser, the scheduler applies the grammar from the first token.
-        thinking = None if self._thinking else self._templates_thinking
+        thinking = None if self._thinking else self._native_thinking
         if thinking and self._begins_with(thinking, prompt):
             answer = grammars.sequence(grammars.tag("", grammars.ANY_TEXT, thinking.end), answer)
         return json.dumps({"type": "structural_tag", "format": answer})

@@ -8,7 +8,7 @@ import json
 import re
 from pathlib import Path
 
-# The first sign that a template has decides.
+# The first of these texts that occurs in a template decides its format.
 TOOL_CALL_SIGNS = {
     "<|START_ACTION|>": "cohere_command4",
     "<function=": "qwen3_coder",
@@ -19,7 +19,7 @@ OPENS_THINKING = re.compile(r"<think>(?!.*</think>)", re.DOTALL)
 
 
 def parsers_for(template: str) -> dict[str, str | None]:
-    """By the fields of SGLang's `ServerArgs`."""
+    """The parsers' names, under the keys that SGLang's `ServerArgs` has for them."""
     _, has_prompt, generation_prompt = template.rpartition("add_generation_prompt")
     if "<|START_THINKING|>" in template:
         reasoning = "cohere_command4"
@@ -34,7 +34,7 @@ def parsers_for(template: str) -> dict[str, str | None]:
 
 
 def template_text(tokenizer: Path, chosen: str | None) -> str:
-    """Of `--chat-template`, or else the tokenizer's. Empty for one that is built into SGLang."""
+    """The file of `--chat-template`, or else the tokenizer's. Empty for one built into SGLang."""
     path = Path(chosen) if chosen else tokenizer / "chat_template.jinja"
     if path.is_file():
         return path.read_text(encoding="utf-8", errors="replace")

@@ -73,9 +73,9 @@ class PromptBuilder:
             prefilled = False
         ids = ChatIds(self._encoder.encode(text, add_special_tokens))
 
+        # The shared beginning ends where this prompt differs from one with another question.
         system = itertools.takewhile(lambda message: message["role"] == "system", messages)
-        # A template may refuse this made-up chat, and the request is none the worse for that.
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # A template may refuse that made-up chat.
             other = render([*system, {"role": "user", "content": "?"}], True)
             same = map(operator.eq, ids, self._encoder.encode(other, add_special_tokens))
             ids.system_tokens = sum(itertools.takewhile(bool, same))
@@ -88,6 +88,8 @@ class PromptBuilder:
             fields = {"content": text, "tool_call_id": self._in_results.text(message.call_id or "")}
         else:
             fields = {"content": self._in_messages.text(message.text)}
+        if message.role == "assistant" and _mentions_end_of_thinking(message):
+            fields["content"] = fields["content"].replace("</think>", f"</{BLANK}think>")
         fields["role"] = message.role
         if message.name:
             fields["name"] = self._in_messages.text(message.name)
@@ -133,6 +135,15 @@ class PromptBuilder:
         if effort is not None and (effort := self._can.nearest_effort(effort)) is not None:
             variables["reasoning_effort"] = self._in_messages.json(effort)
         return variables
+
+
+def _mentions_end_of_thinking(answer: Message) -> bool:
+    """Qwen3's template takes all text before a `</think>` for thinking, and may drop it. That is
+    right only if the thinking came back within the text."""
+    if "</think>" not in answer.text:
+        return False
+    holds_thinking = answer.text.lstrip().startswith("<think>") or "\n</think>\n\n" in answer.text
+    return bool(answer.reasoning) or not holds_thinking
 
 
 def _first(*values: Any) -> Any:

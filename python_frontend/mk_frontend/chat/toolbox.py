@@ -31,7 +31,7 @@ class Tool:
 class Toolbox:
     def __init__(self) -> None:
         self.listed: list[Tool] = []
-        """Those at the top of the prompt."""
+        """The tools that are defined at the top of the prompt."""
         self._by_name: dict[str, Tool] = {}
         self._aliases: dict[str, set[str]] = {}
         self._loaded: set[str] = set()
@@ -52,7 +52,7 @@ class Toolbox:
             raise ValueError(f"A request may have at most {MAX_TOOLS} tools.")
 
     def leave_out(self, hosted: str) -> None:
-        """A tool that the API's own provider would run, or defines without a schema."""
+        """Notes a tool that the API's own provider would run, or defines without a schema."""
         self._hosted.append(hosted)
 
     def load(self, name: str) -> str:
@@ -67,6 +67,7 @@ class Toolbox:
         return f"You can now call this tool: {definition.decode()}"
 
     def resolve(self, name: str) -> str:
+        """The tool's own name, if `name` is an alias of exactly one tool."""
         meant = self._aliases.get(name, ())
         return next(iter(meant)) if len(meant) == 1 and name not in self._by_name else name
 
@@ -79,7 +80,7 @@ class Toolbox:
     def choose(
         self, mode: str, names: Collection[str] | None = None, parallel: bool = True
     ) -> None:
-        """Comes last. `names` narrows the choice."""
+        """Applies `tool_choice`, once all tools are offered. `names` are those that it allows."""
         if mode not in MODES:
             raise ValueError(f"tool_choice must be auto, required, none or a tool, not {mode!r}.")
         if mode == "none":
@@ -106,6 +107,7 @@ class Toolbox:
             strict={tool.name for tool in tools if tool.strict},
             forced=tuple(self._callable) if self._forced else (),
             parallel=self._parallel,
+            narrowed=0 < len(tools) < len(self._by_name),
         )
 
     def _check_choice(self, mode: str, names: Collection[str]) -> None:

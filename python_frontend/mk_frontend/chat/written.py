@@ -4,6 +4,7 @@ A client parses a call's arguments, fills in defaults and writes them anew. It g
 empty block of thinking. The next prompt would then differ from the tokens that the cache holds.
 """
 
+import contextlib
 import json
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ _THINKING_ENDS = (END_THINKING, "</think>")
 
 
 class WrittenArguments(Json):
-    """For a template that prints each value, or `text` for one that prints them all as JSON."""
+    """A template that prints each value reads the dict. One that uses `tojson` gets `text`."""
 
     def __init__(self, values: Json, text: str) -> None:
         super().__init__(values)
@@ -29,6 +30,8 @@ class WrittenArguments(Json):
 
 @dataclass(frozen=True)
 class Spelling:
+    """How the model wrote one call's arguments."""
+
     keys: tuple[str, ...]
     parsed: Json | None = None
     written: WrittenArguments | None = None
@@ -58,8 +61,8 @@ class WrittenAnswers:
     def remember(self, history: list[Message], answer: Message, output: str) -> None:
         """`output` is the turn's raw text."""
         calls = [_spelling(call.arguments, str(call.sent), output) for call in answer.calls]
-        # Without a reasoning parser, the block is a part of the text.
-        has_block = any(end in output and end not in answer.text for end in _THINKING_ENDS)
+        # A marker that reached the client within the text comes back by itself.
+        has_block = any(output.count(end) > answer.text.count(end) for end in _THINKING_ENDS)
         empty_thinking = has_block and not answer.reasoning
         size = _ENTRY_SIZE + sum(
             len(each.written.text if each.written else str(each.keys)) for each in calls
@@ -68,27 +71,33 @@ class WrittenAnswers:
         self._answers.put(key, Written(empty_thinking, calls), size)
 
     def recall(self, messages: list[Message]) -> dict[int, Written]:
-        """By place in `messages`."""
+        """What is remembered of the answers among `messages`, by their index."""
         places = [n for n in range(1, len(messages)) if messages[n].role == "assistant"]
         found = self._answers.get_each([_key(n, messages[n - 1], messages[n]) for n in places])
         return {place: written for place, written in zip(places, found, strict=True) if written}
 
 
 def _key(place: int, before: Message, answer: Message) -> int:
-    """Without the calls' ids, which some clients replace."""
+    """Identifies an answer. The calls' ids are left out, since some clients replace them."""
     return hash((place, before.text, answer.text, *[call.name for call in answer.calls]))
 
 
 def _spelling(parsed: Json, text: str, output: str) -> Spelling:
     if not parsed:
         return Spelling(())
-    # In Qwen's XML, a value that is no string may be spelt as in JSON or as in Python.
-    spelt = {}
-    for name, raw in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
-        if not isinstance(parsed[name], str):
-            for value in (bytes(raw).decode(), str(parsed[name])):
-                if f"<parameter={name}>\n{value}\n" in output:
-                    spelt[name] = value
+    spelt = _xml_spellings(parsed, text, output)
     if not spelt and (text not in output or text == json.dumps(parsed, ensure_ascii=False)):
         return Spelling(tuple(parsed))
     return Spelling(tuple(parsed), parsed, WrittenArguments(parsed | spelt, text))
+
+
+def _xml_spellings(parsed: Json, text: str, output: str) -> dict[str, str]:
+    """In Qwen's XML, a value that is no string may be spelt as in JSON or as in Python."""
+    spelt = {}
+    with contextlib.suppress(msgspec.DecodeError):
+        for name, raw in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
+            if name in parsed and not isinstance(parsed[name], str):
+                for value in (bytes(raw).decode(), str(parsed[name])):
+                    if f"<parameter={name}>\n{value}\n" in output:
+                        spelt[name] = value
+    return spelt

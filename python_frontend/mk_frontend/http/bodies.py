@@ -1,6 +1,7 @@
 """Reads JSON bodies within the limits, and says briefly which field is wrong in one."""
 
 import contextlib
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -24,7 +25,11 @@ PROMPT_FIELDS = {
     "/v1/detokenize": "tokens",
 }
 ERRORS_SHOWN = 4
+# What SGLang's validators raise when they use a field before its type is checked.
+VALIDATOR_TRIPS = (AttributeError, LookupError, TypeError)
 _SCOPE_KEY = "mk_frontend.body"
+
+Validate = Callable[[dict[str, Any]], object]
 
 
 class BadBody(HTTPException):
@@ -58,7 +63,7 @@ class LimitedRequest(Request):
 def install_error_handlers(app: FastAPI) -> None:
     app.add_exception_handler(BadBody, _explain_bad_body)
     app.add_exception_handler(RequestValidationError, _explain_wrong_types)
-    for kind in (AttributeError, LookupError, TypeError):
+    for kind in VALIDATOR_TRIPS:
         app.add_exception_handler(kind, _explain_tripped_validator)
 
 
@@ -91,23 +96,27 @@ def _path(location: Any) -> str:
 
 
 async def _explain_tripped_validator(request: Request, error: Exception) -> Response:
-    """SGLang's validators use some fields before their types are checked."""
     body = request.scope.get(_SCOPE_KEY)
     field = getattr(request.scope.get("route"), "body_field", None)
     model: Any = field and field.field_info.annotation
     is_model = isinstance(model, type) and issubclass(model, BaseModel)
-    if body is None or not is_model or not _trips(model, body):
+    if body is None or not is_model or not _trips(model.model_validate, body):
         raise error
-    known = [name for name in model.model_fields if name in body]
-    culprit = next((name for name in known if _trips(model, {name: body[name]})), "The body")
-    message = f"{culprit} does not have the form that this route takes."
+    known = {name: body[name] for name in model.model_fields if name in body}
+    message = name_the_culprit(model.model_validate, known)
     return error_response(request.scope["path"], HTTPStatus.BAD_REQUEST, message)
 
 
-def _trips(model: Any, body: dict[str, Any]) -> bool:
+def name_the_culprit(validate: Validate, body: dict[str, Any]) -> str:
+    """The refusal of a body that tripped a validator. Each field is tried by itself."""
+    culprit = next((name for name in body if _trips(validate, {name: body[name]})), "The body")
+    return f"{culprit} does not have the form that this route takes."
+
+
+def _trips(validate: Validate, body: dict[str, Any]) -> bool:
     try:
         with contextlib.suppress(ValidationError):
-            model.model_validate(body)
-    except (AttributeError, LookupError, TypeError):
+            validate(body)
+    except VALIDATOR_TRIPS:
         return True
     return False

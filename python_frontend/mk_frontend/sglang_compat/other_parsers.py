@@ -77,7 +77,7 @@ class _AnyFormat(OutputFormat):
         return FunctionCallParser(offered, self._other_calls, self._tokenizer)
 
     def _sglangs_grammar(self, tools: Tools) -> str | None:
-        if not (self._other_calls and (tools.forced or tools.strict)):
+        if not (self._other_calls and tools.need_grammar):
             return None
         choice = "required" if tools.forced else "auto"
         if len(tools.forced) == 1 and not tools.parallel:

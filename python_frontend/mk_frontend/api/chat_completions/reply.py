@@ -83,7 +83,8 @@ class ChatReply(ChoicesReply):
             elif block.kind == "text":
                 written.append({"content": text})
             else:
-                written.append({"tool_calls": [_call(block, text, block not in self._begun)]})
+                call = _call(block, text, is_first=block not in self._begun)
+                written.append({"role": None, "content": None, "tool_calls": [call]})
                 self._begun.add(block)
         if thoughts and (self._options.stream_reasoning or written or step.finish):
             written.insert(0, {"reasoning_content": "".join(thoughts)})
@@ -110,9 +111,9 @@ class ChatReply(ChoicesReply):
 
     def _token_ids(self, steps: list[Step]) -> Json:
         ids: Json = {"input_ids": steps[0].prompt_ids} if self._gives_input else {}
-        return ids | (
-            {"output_ids": [self._ids[s.index] for s in steps]} if self._gives_output else {}
-        )
+        if self._gives_output:
+            ids["output_ids"] = [self._ids[step.index] for step in steps]
+        return ids
 
 
 def _chunk(index: int, delta: Json) -> Json:

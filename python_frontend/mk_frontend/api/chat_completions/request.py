@@ -4,8 +4,9 @@ from mk_frontend.api import fields
 from mk_frontend.api.content import text_of
 from mk_frontend.api.fields import objects, optional, required, string
 from mk_frontend.api.options import Options, answer_schema, read_options
+from mk_frontend.api.tool_choice import choose
 from mk_frontend.chat.conversation import Call, Conversation, Json, Message, Role, join_parts
-from mk_frontend.chat.toolbox import MODES, Tool, Toolbox
+from mk_frontend.chat.toolbox import Tool, Toolbox
 
 SYSTEM_ROLES = ("system", "developer", "root", "latest_reminder")
 ROLES: dict[str, Role] = {
@@ -53,41 +54,17 @@ def role_of(message: Json) -> Role:
     return role
 
 
-def choose(body: Json, tools: Toolbox, parallel: bool) -> None:
-    """Reads `tool_choice`, in the forms of both of OpenAI's routes."""
-    choice = body.get("tool_choice") or "auto"
-    if not isinstance(choice, dict):
-        tools.choose(str(choice), parallel=parallel)
-    elif choice.get("type") in MODES:
-        tools.choose(choice["type"], parallel=parallel)
-    elif choice.get("type") == "allowed_tools":
-        allowed = optional(choice, "allowed_tools", dict) or choice
-        names = list(map(chosen_name, objects(allowed, "tools")))
-        tools.choose(string(allowed, "mode") or "auto", names, parallel)
-    else:
-        tools.choose("required", [chosen_name(choice)], parallel=False)
-
-
-def chosen_name(choice: Json) -> str:
-    """A hosted tool goes by its type."""
-    name = string(optional(choice, "function", dict) or choice, "name")
-    return qualified(string(choice, "namespace"), name) or string(choice, "type")
-
-
-def qualified(namespace: str, name: str) -> str:
-    """The name by which the model knows a tool of a namespace. `functions` is the default one."""
-    return name if namespace in ("", "functions") else f"{namespace.rstrip('_')}__{name}"
-
-
 def _offer(tool: Json, tools: Toolbox, deferred: bool = False) -> str:
+    """Returns the tool's name."""
     kind = string(tool, "type") or "function"
-    if kind == "custom":
-        raise ValueError("tools of type custom are supported only on /v1/responses.")
+    if kind in ("custom", "namespace"):
+        raise ValueError(f"tools of type {kind} are supported only on /v1/responses.")
     if kind != "function" and "function" not in tool:
         tools.leave_out(kind)
         return kind
     function = dict(required(tool, "function", dict))
-    name, _ = required(function, "name", str), optional(function, "parameters", dict)
+    name = required(function, "name", str)
+    function["parameters"] = optional(function, "parameters", dict)
     deferred |= bool(function.pop("defer_loading", None) or tool.get("defer_loading"))
     tools.offer(Tool(function, bool(optional(function, "strict", bool)), deferred))
     return name

@@ -3,13 +3,13 @@
 from http import HTTPStatus
 from typing import Any
 
-import orjson
 from starlette.exceptions import HTTPException
 
+from mk_frontend.api.call_input import call_input
 from mk_frontend.api.generation import Reply, Step, event
 from mk_frontend.api.model import Turn
 from mk_frontend.chat.answer import Block
-from mk_frontend.chat.conversation import Json, parse_arguments
+from mk_frontend.chat.conversation import Json
 from mk_frontend.http.refusals import ERROR_TYPES
 
 # We check no signature, but some clients send back only the thinking that has one.
@@ -80,9 +80,8 @@ class MessagesReply(Reply):
         }
 
     def _usage(self, meta: Json) -> Json:
-        cached = (
-            meta.get("cached_tokens", 0) if self._turn.model.settings.enable_cache_report else 0
-        )
+        reports_cache = self._turn.model.settings.enable_cache_report
+        cached = meta.get("cached_tokens", 0) if reports_cache else 0
         return {
             "input_tokens": meta["prompt_tokens"] - cached,
             **({"cache_read_input_tokens": cached} if cached else {}),
@@ -122,10 +121,10 @@ def _event(kind: str, **fields: Any) -> bytes:
 
 
 def _content(block: Block, text: str) -> Json:
+    """`text` is all of the block's, or empty as the block opens in a stream."""
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": SIGNATURE if text else ""}
     if block.kind == "text":
         return {"type": "text", "text": text}
-    # Checked first, and then passed on as written: orjson refuses integers beyond 64 bits.
-    given = orjson.Fragment(text) if parse_arguments(text) else {}
+    given = call_input(block) if text else {}
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": given}

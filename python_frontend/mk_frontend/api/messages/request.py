@@ -52,11 +52,14 @@ def read_request(body: Json) -> tuple[Conversation, Options]:
         thinking=_THINKING[thinking["type"]] if thinking else None,
         effort=optional(config, "effort", str),
         json_schema=answer_schema(options),
+        variables=optional(body, "chat_template_kwargs", dict) or {},
     ), options
 
 
 def _offer(tool: Json, tools: Toolbox) -> None:
     kind = string(tool, "type") or "custom"
+    if kind == "namespace":
+        raise ValueError("tools of type namespace are supported only on /v1/responses.")
     if kind != "custom" and "input_schema" not in tool:
         tools.leave_out(f"{string(tool, 'name')} ({kind})".lstrip())
         return

@@ -1,33 +1,34 @@
 """The output items of `/v1/responses`, and the events that stream each kind."""
 
 import uuid
+from abc import ABC, abstractmethod
 from typing import Any
 
-import orjson
 from sglang.srt.entrypoints.openai.responses_adapters import (
     decode_custom_tool_input,
     decode_custom_tool_input_prefix,
     encode_reasoning_state,
 )
 
+from mk_frontend.api.call_input import call_input
 from mk_frontend.api.responses.tools import Origin
 from mk_frontend.chat.answer import Block
-from mk_frontend.chat.conversation import Json, parse_arguments
+from mk_frontend.chat.conversation import Json
 
 Event = tuple[str, Json]
 """Its type after `response.`, and the fields that are particular to it."""
 
 
-class Item:
+class Item(ABC):
     prefix: str
 
     def __init__(self, block: Block) -> None:
         self.block = block
         self.id = f"{self.prefix}_{uuid.uuid4().hex}"
 
+    @abstractmethod
     def fields(self, text: str) -> Json:
         """The item when it holds `text`, which is empty as it opens."""
-        raise NotImplementedError
 
     def opened(self) -> list[Event]:
         return []
@@ -51,15 +52,12 @@ class ReasoningItem(Item):
         self._place = {"summary_index" if as_summary else "content_index": 0}
 
     def fields(self, text: str) -> Json:
+        has_summary, has_state = text and self._as_summary, text and self._packs_state
         return {
             "type": "reasoning",
-            "summary": [{"type": "summary_text", "text": text}]
-            if text and self._as_summary
-            else [],
+            "summary": [{"type": "summary_text", "text": text}] if has_summary else [],
             "content": [{"type": "reasoning_text", "text": text}] if text else [],
-            "encrypted_content": encode_reasoning_state(text)
-            if text and self._packs_state
-            else None,
+            "encrypted_content": encode_reasoning_state(text) if has_state else None,
         }
 
     def opened(self) -> list[Event]:
@@ -105,9 +103,9 @@ class FunctionCall(Item):
 
     def __init__(self, block: Block, origin: Origin) -> None:
         super().__init__(block)
-        self._names = {"name": origin.name} | (
-            {"namespace": origin.namespace} if origin.namespace else {}
-        )
+        self._names = {"name": origin.name}
+        if origin.namespace:
+            self._names["namespace"] = origin.namespace
 
     def fields(self, text: str) -> Json:
         return {"type": "function_call", "call_id": self.block.id, "arguments": text} | self._names
@@ -131,7 +129,7 @@ class CustomCall(FunctionCall):
 
     def grown(self, text: str) -> list[Event]:
         self._arrived += len(text)
-        # Decoding starts from the beginning, so it waits for the text to grow by a share of itself.
+        # Each decoding reads the whole text. Waiting until it has grown by 2% keeps that linear.
         if self._arrived < 1.02 * self._decoded:
             return []
         self._decoded = self._arrived
@@ -154,6 +152,6 @@ class SearchCall(Item):
     prefix = "tsc"
 
     def fields(self, text: str) -> Json:
-        arguments = orjson.Fragment(text) if parse_arguments(text) else {}
+        arguments = call_input(self.block) if text else {}
         call = {"call_id": self.block.id, "execution": "client", "arguments": arguments}
         return {"type": "tool_search_call"} | call

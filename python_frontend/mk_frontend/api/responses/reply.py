@@ -4,7 +4,7 @@ import itertools
 import time
 from typing import Any
 
-from mk_frontend.api.fields import optional
+from mk_frontend.api.fields import objects, optional
 from mk_frontend.api.generation import Reply, Step, event
 from mk_frontend.api.logprobs import serialised
 from mk_frontend.api.model import Turn
@@ -23,9 +23,9 @@ _ECHOED: Json = {
     "store": True,
     "text": {"format": {"type": "text"}},
     "tool_choice": "auto",
-    "tools": [],
     "truncation": "disabled",
 }
+_TOOL_DEFAULTS: Json = {"description": None, "parameters": None, "strict": False}
 
 
 class ResponsesReply(Reply):
@@ -41,6 +41,7 @@ class ResponsesReply(Reply):
             name: default if body.get(name) is None else body[name]
             for name, default in _ECHOED.items()
         }
+        echoed["tools"] = [_TOOL_DEFAULTS | tool for tool in objects(body, "tools")]
         self.response: Json = {
             "id": turn.options.rid,
             "object": "response",
@@ -53,7 +54,7 @@ class ResponsesReply(Reply):
             # Serialised once, and here in a thread, since several events repeat them.
             **{name: serialised(value) for name, value in echoed.items()},
         }
-        """As it stands. The store holds this very object."""
+        """The response so far. The store holds this same dict, and so sees each change."""
 
     def begin(self) -> bytes:
         return self._event("created", response=self.response) + self.ping()
@@ -70,9 +71,8 @@ class ResponsesReply(Reply):
             events += self._events_of(self._open, self._open.grown(text))
         if step.finish:
             status = _STATUSES[step.finish["type"]]
-            events += self._close_item(
-                "completed" if status == "completed" else "incomplete", is_last=True
-            )
+            of_item = "completed" if status == "completed" else "incomplete"
+            events += self._close_item(of_item, is_last=True)
             self._finish(status, step.finish.get("message"))
             self.response["usage"] = _usage(step.meta)
         return b"".join(events)
@@ -126,10 +126,8 @@ class ResponsesReply(Reply):
         return [*events, self._item_event("done", item, text, status)]
 
     def _item_event(self, kind: str, item: items.Item, text: str, status: str) -> bytes:
-        fields, output = (
-            {"id": item.id, "status": status} | item.fields(text),
-            self.response["output"],
-        )
+        fields = {"id": item.id, "status": status} | item.fields(text)
+        output = self.response["output"]
         written = self._event(f"output_item.{kind}", output_index=len(output), item=fields)
         if kind == "done":
             output.append(fields)

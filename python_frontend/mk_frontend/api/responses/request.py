@@ -11,15 +11,16 @@ from typing import Any
 from sglang.srt.entrypoints.openai.responses_adapters import CUSTOM_TOOL_INPUT_KEY
 
 from mk_frontend.api import fields
-from mk_frontend.api.chat_completions.request import SYSTEM_ROLES, choose, qualified, role_of
+from mk_frontend.api.chat_completions.request import SYSTEM_ROLES, role_of
 from mk_frontend.api.content import hosted_item, text_of
 from mk_frontend.api.fields import objects, optional, picked, string
 from mk_frontend.api.options import ROUTING_FIELDS, Options, answer_schema, read_options
 from mk_frontend.api.responses.tools import ResponseTools
+from mk_frontend.api.tool_choice import choose, qualified
 from mk_frontend.chat.conversation import Call, Conversation, Json, Message, join_parts
 
 DEFAULT_TEMPERATURE = 0.7  # SGLang's, on this route alone
-MOST_INFLATION = 64
+MAX_COMPRESSION_RATIO = 64
 _OPTIONS = (
     *ROUTING_FIELDS, "cache_salt", "chat_template_kwargs", "extra_key", "frequency_penalty",
     "min_p", "model", "parallel_tool_calls", "presence_penalty", "repetition_penalty",
@@ -92,9 +93,8 @@ def _message(item: Json, tools: ResponseTools) -> Message:
     if kind in ("", "message"):
         return Message(role_of(item), text_of(item.get("content"), tools))
     if kind == "agent_message":  # From one of Codex's sub-agents.
-        return Message(
-            "user", join_parts([string(item, "author"), text_of(item.get("content"), tools)])
-        )
+        text = text_of(item.get("content"), tools)
+        return Message("user", join_parts([string(item, "author"), text]))
     if kind == "reasoning":
         texts = (text_of(item.get(name), tools) for name in ("content", "summary"))
         reasoning = next(filter(None, texts), "") or _unpacked(string(item, "encrypted_content"))
@@ -126,6 +126,6 @@ def _unpacked(state: str) -> str:
     """Reads what `encode_reasoning_state` wrote. SGLang's reader would inflate it without bound."""
     with contextlib.suppress(ValueError, zlib.error):
         packed = base64.urlsafe_b64decode(state.partition(".")[2])
-        text = zlib.decompressobj().decompress(packed, MOST_INFLATION * len(state))
+        text = zlib.decompressobj().decompress(packed, MAX_COMPRESSION_RATIO * len(state))
         return text.decode(errors="ignore")
     return ""

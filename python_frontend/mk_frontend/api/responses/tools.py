@@ -7,8 +7,8 @@ from sglang.srt.entrypoints.openai.responses_adapters import (
     custom_tool_parameters,
 )
 
-from mk_frontend.api.chat_completions.request import qualified
 from mk_frontend.api.fields import objects, optional, required, string
+from mk_frontend.api.tool_choice import qualified
 from mk_frontend.chat.conversation import Json
 from mk_frontend.chat.toolbox import Tool, Toolbox
 
@@ -36,11 +36,11 @@ class ResponseTools(Toolbox):
         for member in objects(tool, "tools"):
             member = optional(member, "function", dict) or member
             names += self._add(member, namespace, deferred, about)
-            about = ""  # Once is enough.
+            about = ""  # Only the first member carries the namespace's description.
         return names
 
     def origin(self, name: str) -> Origin:
-        """Of a name that the model wrote."""
+        """`name` is what the model wrote."""
         return self._origins.get(self.resolve(name)) or Origin("function", name)
 
     def _add(self, tool: Json, namespace: str, deferred: bool, about: str) -> list[str]:
@@ -64,9 +64,7 @@ class ResponseTools(Toolbox):
             "parameters": parameters,
         }
         deferred |= bool(optional(tool, "defer_loading", bool))
-        aliases = (name, f"{namespace}.{name}") if namespace else ()
-        self.offer(
-            offered := Tool(function, bool(optional(tool, "strict", bool)), deferred), aliases
-        )
+        offered = Tool(function, bool(optional(tool, "strict", bool)), deferred)
+        self.offer(offered, aliases=(name, f"{namespace}.{name}") if namespace else ())
         self._origins[offered.name] = Origin(kind, name, namespace)
         return [offered.name]

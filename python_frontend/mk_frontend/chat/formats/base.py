@@ -1,4 +1,4 @@
-"""What describes a format."""
+"""The types that describe how a model writes its thinking and its calls."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +21,12 @@ class Tools:
     forced: Collection[str] = ()
     """The answer must be a call to one of these."""
     parallel: bool = True
+    narrowed: bool = False
+    """Whether the prompt lists further tools, which the model may not call."""
+
+    @property
+    def need_grammar(self) -> bool:
+        return bool(self.forced or self.strict or self.narrowed)
 
     def constrains(self, name: str) -> bool:
         """Whether a grammar holds this tool's arguments to its schema."""
@@ -45,6 +51,7 @@ class ThinkingFormat:
     other_ends: tuple[str, ...] = ()
     """Besides a call, what begins the answer if the model forgets `end`."""
     special_tokens: bool = False
+    """Whether the markers may be special tokens, which the detokenizer would drop."""
     read_text: Callable[[Source, EventWriter, tuple[str, ...], bool], Reading[str]] = (
         read_plain_text
     )

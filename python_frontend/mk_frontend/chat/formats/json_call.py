@@ -13,6 +13,8 @@ _MISPLACED_NAME_KEYS = ("function", "tool_call_id")
 _ARGUMENT_KEYS = ("parameters", "arguments")
 _KEYS = {*_NAME_KEYS, *_MISPLACED_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id"}
 
+# Besides JSON's own: a marker, Llama's separator, and the end of the output.
+_AFTER_A_VALUE = (",", "}", "]", "<", ";", "")
 _SCALAR = re.compile(r"[\w.+-]*")
 # Outside a string JSON has no "<", so a call that lacks a brace stops at the next marker.
 _UNQUOTED = re.compile(r'[^"{}\[\]<\\]*')
@@ -89,10 +91,12 @@ def _read_value(source: Source, emit: Emit, closer: str | None) -> Reading[bool]
     """Returns whether the value came to its end."""
     start, depth = source.position, 0
     while mark := (yield from source.accept(*('"{[]}' if depth else '"{['))):
+        if mark in "{[":
+            depth += 1
+        elif mark in "}]" and (depth > 1 or (yield from _may_follow_a_value(source))):
+            depth -= 1
         emit(mark)
-        if mark != '"':
-            depth += 1 if mark in "{[" else -1
-        elif not (yield from _read_string(source, emit, closer)):
+        if mark == '"' and not (yield from _read_string(source, emit, closer)):
             return False
         if not depth:
             return True
@@ -101,6 +105,16 @@ def _read_value(source: Source, emit: Emit, closer: str | None) -> Reading[bool]
         return False
     yield from source.span(_SCALAR, emit)
     return source.position > start
+
+
+def _may_follow_a_value(source: Source) -> Reading[bool]:
+    """If a model forgets to escape the quotes in `print("}")`, that brace seems to close the
+    arguments. Ending them there would give valid JSON, and a client would run half a call."""
+    start = source.position
+    yield from source.skip_blank()
+    following = yield from source.peek()
+    source.position = start
+    return following in _AFTER_A_VALUE
 
 
 def _read_string(source: Source, emit: Emit, closer: str | None) -> Reading[bool]:

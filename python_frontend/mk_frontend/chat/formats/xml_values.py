@@ -25,7 +25,7 @@ _LONGEST_HELD = 256
 
 
 class ValueWriter:
-    """Writes a value that is not of its type as a string, for the client to refuse or accept."""
+    """Takes a value in pieces. One that does not fit its schema's type is written as a string."""
 
     def __init__(self, types: Collection[str], emit: Emit) -> None:
         self._types = {*types, "integer"} if "number" in types else set(types)
