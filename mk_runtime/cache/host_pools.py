@@ -6,8 +6,10 @@ The megakernel holds every SM, so only the copy engines can work beside it: ther
 import logging
 import mmap
 import threading
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,8 +25,14 @@ SLAB_BYTES = 128 << 20
 LONGEST_COPY_BYTES = 16 << 20
 """A decode step's small uploads may have to wait for one copy to end."""
 
-PagePairs = Sequence[Iterable[tuple[int, int]]]
+PagePairs = Sequence[Sequence[tuple[int, int]]]
 """For each cache group: pages on the device, each with its page on the host."""
+
+
+class Copy(NamedTuple):
+    halfway: threading.Event
+    """Set once the layers before `middle_layer` have been copied, or the copy has failed."""
+    whole: Future[None]
 
 
 class HostPools:
@@ -39,10 +47,12 @@ class HostPools:
         self._slab_pages = [max(1, SLAB_BYTES // max(1, each)) for each in self._page_bytes]
         self._tensors = [[pool] for pool in pools.tensors]
         """For each group, those in which a page has a part. Pages are the third axis."""
+        self._early_layers = [bisect_left(g.layers, pools.middle_layer) for g in pools.groups]
         if pools.last_hidden is not None:
             self._tensors[FULL].append(pools.last_hidden[None, None])
         if pools.states:  # Its slots are copied as the pages of one more group.
             self._tensors.append([pools.states.tensor])
+            self._early_layers.append(len(pools.states.tensor))
         self._slabs: list[list[list[Tensor]]] = [[] for _ in capacity]
         self._closed = False
         # One for each direction, so that a request that comes back never waits for one that leaves.
@@ -53,9 +63,12 @@ class HostPools:
         else:
             self._grow()
 
-    def copy(self, pairs: PagePairs, to_host: bool) -> Future[None]:
+    def copy(self, pairs: PagePairs, to_host: bool) -> Copy:
         """Nothing queued on the device may still write to these pages."""
-        return self._copiers[to_host].submit(self._copy, pairs, to_host)
+        halfway = threading.Event()
+        whole = self._copiers[to_host].submit(self._copy, pairs, to_host, halfway)
+        whole.add_done_callback(lambda _: halfway.set())
+        return Copy(halfway, whole)
 
     def close(self) -> None:
         self._closed = True
@@ -93,17 +106,30 @@ class HostPools:
             _pin(memory, slab)
         return slab.view(pool.dtype).view(shape)
 
-    def _copy(self, pairs: PagePairs, to_host: bool) -> None:
+    def _copy(self, pairs: PagePairs, to_host: bool, halfway: threading.Event) -> None:
+        """Both halves are queued first, so that a prefill need not share the GIL with that."""
+        first_half = self._queue(pairs, to_host, late=False)
+        second_half = self._queue(pairs, to_host, late=True)
+        first_half.synchronize()
+        halfway.set()
+        second_half.synchronize()
+
+    def _queue(self, pairs: PagePairs, to_host: bool, late: bool) -> Any:
+        """Returns an event that follows the copies."""
         for group, tensors in enumerate(self._tensors):
             slab_pages, page_bytes = self._slab_pages[group], self._page_bytes[group]
+            early = self._early_layers[group]
+            layers = slice(early, None) if late else slice(early)
             longest = LONGEST_COPY_BYTES // max(1, page_bytes)
             for page, host_page, count in _runs(pairs[group], slab_pages, longest):
                 slab, first = divmod(host_page - 1, slab_pages)
                 for pool, on_host in zip(tensors, self._slabs[group][slab], strict=True):
-                    there, here = on_host.narrow(2, first, count), pool.narrow(2, page, count)
+                    there = on_host[layers, :, first : first + count]
+                    here = pool[layers, :, page : page + count]
                     _copy_pages(*((there, here) if to_host else (here, there)))
-        if self._device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+        queued = torch.get_device_module(self._device).Event()
+        queued.record()
+        return queued
 
 
 def _runs(

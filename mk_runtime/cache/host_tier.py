@@ -5,13 +5,12 @@ nothing. Both directions work alike: a block table on one side pins the pages to
 block table on the other side owns the pages to be written until the copy has ended.
 """
 
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
 
 from mk_runtime.cache.block_tables import BlockTable, History, PagedCache
-from mk_runtime.cache.host_pools import HostPools
+from mk_runtime.cache.host_pools import Copy, HostPools
 from mk_runtime.sizes import PAGE_TOKENS
 
 
@@ -57,9 +56,18 @@ class Transfer:
     source: Source
     cache: PagedCache
     table: BlockTable
-    copied: Future[None]
+    copy: Copy
     is_wanted: bool
     """Whether a request takes `table` afterwards. Otherwise its pages are only cached."""
+
+    def wait(self, timeout: float | None, early: bool) -> bool:
+        """Returns whether it has come far enough to be finished."""
+        if early and self.is_wanted:
+            return self.copy.halfway.wait(timeout)
+        if timeout != 0:
+            with suppress(TimeoutError):
+                self.copy.whole.exception(timeout)
+        return self.copy.whole.done()
 
 
 class HostTier:
@@ -69,11 +77,13 @@ class HostTier:
         self._device, self._pools = device, pools
         self._unstored: list[Source] = []
         self._transfers: dict[BlockTable, Transfer] = {}
+        self._arriving: list[Copy] = []
+        """Of restores that were finished early."""
         device.on_cached = self._store
 
     @property
     def busy(self) -> bool:
-        return bool(self._transfers or self._unstored)
+        return bool(self._transfers or self._unstored or self._arriving)
 
     def is_restoring(self, table: BlockTable) -> bool:
         return table in self._transfers
@@ -95,18 +105,27 @@ class HostTier:
         """Release a table once its pages have arrived."""
         self._transfers[table].is_wanted = False
 
-    def advance(self, timeout: float | None = 0) -> bool:
-        """Start and finish copies, waiting a while for the oldest. Returns whether any pin went."""
+    def advance(self, timeout: float | None = 0, early: bool = False) -> bool:
+        """Start and finish copies, waiting a while for the oldest. Returns whether any pin went.
+
+        With `early`, a restore is finished when it is halfway. The device's next work must then
+        be a prefill that calls `wait_for_late_layers` before it reaches them.
+        """
+        had_arrivals = bool(self._arriving)
+        self.wait_for_late_layers()
         self.cache.resize(self._pools.usable)
         unstored = len(self._unstored)
         self._start_stores()
-        if timeout != 0 and self._transfers:
-            with suppress(TimeoutError):
-                next(iter(self._transfers.values())).copied.exception(timeout)
-        ended = [each for each in self._transfers.values() if each.copied.done()]
+        if self._transfers:
+            next(iter(self._transfers.values())).wait(timeout, early)
+        ended = [each for each in self._transfers.values() if each.wait(0, early)]
         for transfer in ended:
             self._finish(transfer)
-        return bool(ended) or len(self._unstored) < unstored
+        return had_arrivals or bool(ended) or len(self._unstored) < unstored
+
+    def wait_for_late_layers(self) -> None:
+        while self._arriving:
+            self._arriving.pop().whole.result()
 
     def wait(self) -> None:
         while self.busy:
@@ -145,11 +164,14 @@ class HostTier:
         if snapshot := source.tables[-1].snapshot:
             pair = snapshot.slot, table.incoming
             pairs.append([pair if to_host else pair[::-1]])
-        copied = self._pools.copy(pairs, to_host)
-        self._transfers[table] = Transfer(source, cache, table, copied, is_wanted)
+        copy = self._pools.copy(pairs, to_host)
+        self._transfers[table] = Transfer(source, cache, table, copy, is_wanted)
 
     def _finish(self, transfer: Transfer) -> None:
-        transfer.copied.result()
+        if transfer.copy.whole.done():
+            transfer.copy.whole.result()
+        else:
+            self._arriving.append(transfer.copy)
         cache, table = transfer.cache, transfer.table
         del self._transfers[table]
         cache.insert_copy(table, transfer.source.tables[-1])

@@ -53,6 +53,11 @@ class KvPools:
         slot = [self.states.tensor[:, :, 0].nbytes] if self.states else []
         return [group.page_bytes for group in self.groups] + slot
 
+    @property
+    def middle_layer(self) -> int:
+        """A prefill may begin once the layers before this one have come from the host."""
+        return len(self.spec.layers) // 2
+
     def place(self, layer: int) -> tuple[int, int]:
         """A layer's group, and its place among that group's layers."""
         group = next(i for i, each in enumerate(self.groups) if layer in each.layers)

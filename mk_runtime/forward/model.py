@@ -1,6 +1,6 @@
 """The layer-by-layer forward pass: every prefill, and decoding where the megakernel cannot."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 import torch
@@ -36,6 +36,7 @@ class Forward:
         mixers = dict(enumerate(layer.mixer for layer in spec.layers))
         self._mixers = {i: each for i, each in mixers.items() if isinstance(each, Attention)}
         self._kv = {index: pools.layer(index) for index in self._mixers}
+        self._middle_layer = pools.middle_layer
         self._groups = {index: pools.place(index)[0] for index in self._mixers}
         self._frequencies = {
             rope: torch.tensor(rope.inverse_frequencies, dtype=torch.float32, device=self.device)
@@ -61,11 +62,16 @@ class Forward:
 
     @torch.no_grad()
     def hidden(
-        self, chunks: Sequence[Chunk], routing: Routing | None = None, inputs: Tensor | None = None
+        self,
+        chunks: Sequence[Chunk],
+        routing: Routing | None = None,
+        inputs: Tensor | None = None,
+        halfway: Callable[[], None] | None = None,
     ) -> Tensor:
         """Write the chunks' KV, and return the head's input for their `output_rows` in order.
 
-        `inputs` take the place of the tokens' embeddings, and are overwritten.
+        `inputs` take the place of the tokens' embeddings, and are overwritten. `halfway` is called
+        before the KV of the pools' `middle_layer`, or of a later one, is touched.
         """
         for attention in self._attention.values():
             attention.plan(chunks)
@@ -81,6 +87,8 @@ class Forward:
             residual = F.embedding(batch.token_ids(chunks, self.device), self._weights.embedding)
         drops_rows = sum(chunk.output_rows for chunk in chunks) < len(residual)
         for index, layer in enumerate(self._weights.layers):
+            if halfway and index == self._middle_layer:
+                halfway()
             group, normed = self._groups.get(index), self._norm(residual, layer.norm)
             if group is None:
                 assert self._delta_net

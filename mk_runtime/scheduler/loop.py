@@ -129,7 +129,8 @@ class Scheduler:
         """At most one chunk of prefill, then one batch of decoded tokens. Raises DeviceFault."""
         admission, decoding = self._admission, bool(self._batch.requests)
         if self._paused or not decoding:
-            self._advance_copies(0 if admission.has_work and not self._paused else POLL_SECONDS)
+            is_due = admission.has_work and not self._paused
+            self._advance_copies(0 if is_due else POLL_SECONDS, early=not self._paused)
         if self._paused:
             return
         if admission.has_work and self._pacer.prefill_is_due(decoding):
@@ -146,8 +147,8 @@ class Scheduler:
         if self._batch.needs_park:
             self._park()
 
-    def _advance_copies(self, timeout: float) -> None:
-        if self._host and self._host.advance(timeout):
+    def _advance_copies(self, timeout: float, early: bool = False) -> None:
+        if self._host and self._host.advance(timeout, early):
             self._admission.stuck = False
 
     def _prefill(self, decoding: bool) -> None:
@@ -157,7 +158,7 @@ class Scheduler:
             return
         self._park()
         began = self._pacer.clock()
-        self._prefiller.run(slices)
+        self._prefiller.run(slices, self._host.wait_for_late_layers if self._host else None)
         for part in slices:
             self._mark_pending(part.request)
         self._report()

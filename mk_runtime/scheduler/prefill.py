@@ -1,7 +1,7 @@
 """Runs one chunk of prefill, made of slices of several requests."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -48,12 +48,12 @@ class Prefiller:
         self._pools = pools
         self._draft_model = draft_model
 
-    def run(self, slices: Sequence[PrefillSlice]) -> None:
+    def run(self, slices: Sequence[PrefillSlice], halfway: Callable[[], None] | None) -> None:
         """Write the slices' KV, and give each request its logprobs and, at the end, a token."""
         chunks = [part.chunk() for part in slices]
         if self._draft_model:  # It needs every token's hidden state.
             chunks = [replace(chunk, only_last=False) for chunk in chunks]
-        hidden = self._forward.hidden(chunks)
+        hidden = self._forward.hidden(chunks, halfway=halfway)
         if self._draft_model:
             self._draft_model.follow(chunks, hidden.split([len(each.tokens) for each in chunks]))
         ends = list(accumulate(chunk.output_rows for chunk in chunks))

@@ -31,6 +31,20 @@ def test_routing_is_recorded_and_forced():
     assert moved.nonzero().tolist() == [[4]]
 
 
+def test_the_later_layers_kv_is_not_touched_until_halfway():
+    forward, paged = build(north_spec(5, vocab_size=100, head_dim=8, **NARROW), 80)
+    forward.hidden([paged.chunk(0, range(70), 0)])
+    late = [each for layer in range(2, 5) for each in paged.pools.layer(layer)]
+    on_host = [each.clone() for each in late]
+    chunks = [paged.chunk(0, range(10), 70)]
+    expected = forward.hidden(chunks)
+    for each in late:
+        each.fill_(torch.nan)
+    assert forward.hidden(chunks, halfway=lambda: torch._foreach_copy_(late, on_host)).equal(
+        expected
+    )
+
+
 def peak_bytes(job):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         job()

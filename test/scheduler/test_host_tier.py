@@ -3,6 +3,7 @@
 import logging
 import threading
 from dataclasses import replace
+from math import isnan
 
 import pytest
 import torch
@@ -50,6 +51,22 @@ def test_a_next_turn_is_as_warm_as_if_it_had_never_left(window, kept, cached):
     bench, prompt, answer = swapped_out(705, window=window)
     turn = bench.generate([*(prompt + answer)[:kept], *random_tokens(30, seed=5)])
     assert (turn.cached_tokens, turn.restored_tokens) == (cached, cached)
+
+
+def test_prefill_begins_while_the_late_layers_are_still_coming():
+    bench, prompt, _ = swapped_out()
+    hidden, lacking = bench.forward.hidden, []
+
+    def watched(chunks, halfway):
+        last_cached = [table[chunks[0].start // 64 - 1] for table in chunks[0].pages]
+        lacking.append(
+            [isnan(kv[page, 0]) for kv, page in zip(bench.forward._kv, last_cached, strict=True)]
+        )
+        return hidden(chunks, halfway)
+
+    bench.forward.hidden = watched
+    assert bench.generate(prompt).restored_tokens == 640
+    assert lacking == [[False, True]]
 
 
 def test_a_system_prompt_comes_back_for_a_new_conversation():
@@ -164,8 +181,8 @@ def test_pages_make_the_round_trip_across_slabs_and_runs(device, dtype, monkeypa
     expected = [pool.clone() for pool in raw]
     host = grown(pools, [30, 30])
     out, on_host, back = [*range(2, 14), 17, 15], [30, *range(3, 16)], [*range(20, 33), 39]
-    host.copy([list(zip(out, on_host, strict=True))] * 2, to_host=True).result()
-    host.copy([list(zip(back, on_host, strict=True))] * 2, to_host=False).result()
+    host.copy([list(zip(out, on_host, strict=True))] * 2, to_host=True).whole.result()
+    host.copy([list(zip(back, on_host, strict=True))] * 2, to_host=False).whole.result()
     host.close()
     for found, wanted in zip(raw, expected, strict=True):
         wanted[:, :, back] = wanted[:, :, out]

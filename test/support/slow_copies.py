@@ -2,12 +2,12 @@
 
 import math
 
-from mk_runtime.cache.host_pools import HostPools
+from mk_runtime.cache.host_pools import Copy, HostPools
 
 
 class SlowHostPools(HostPools):
-    """A target holds NaN until its copy ends, and the source is read only then. So using a page
-    too early, or giving one away too early, changes an answer."""
+    """A target holds NaN until its half of the copy ends, and the source is read only then. So
+    using a page too early, or giving one away too early, changes an answer."""
 
     def __init__(self, pools, capacity, clock):
         super().__init__(pools, capacity)
@@ -22,18 +22,31 @@ class SlowHostPools(HostPools):
         ):
             targets = [host_page - 1 if to_host else page for page, host_page in of_group]
             (slab if to_host else pool)[:, :, targets] = math.nan
-        end = self.clock() + self.seconds()
-        return SlowCopy(lambda: self._copy(pairs, to_host), lambda: self.clock() >= end)
+        now, seconds = self.clock(), self.seconds()
+        early = Delayed(lambda: self._queue(pairs, to_host, False), self.clock, now + seconds / 2)
+
+        def rest():
+            early.result()
+            self._queue(pairs, to_host, late=True)
+
+        return Copy(early, Delayed(rest, self.clock, now + seconds))
 
 
-class SlowCopy:
-    def __init__(self, work, is_due):
-        self._work, self._is_due = work, is_due
+class Delayed:
+    """Stands for a future or an event. Its work is done when it is due, or is waited for."""
+
+    def __init__(self, work, clock, due):
+        self._work, self._clock, self._due = work, clock, due
 
     def done(self):
-        if self._is_due():
+        if self._clock() >= self._due:
             self.result()
         return self._work is None
+
+    def wait(self, timeout):
+        if timeout != 0:
+            self.result()
+        return self.done()
 
     def result(self, timeout=None):
         if self._work:

@@ -123,7 +123,9 @@ class ToyForward:
         self._kv = [pool.numpy()[0, 0, :, 0, :, 0] for pool in pools.tensors if len(pool)]
         self._states = pools.states
 
-    def hidden(self, chunks):
+    def hidden(self, chunks, halfway=None):
+        if halfway:
+            halfway()
         self.prefilled.append([(chunk.start, chunk.end) for chunk in chunks])
         self.on_prefill(chunks)
         return self._run(chunks)
