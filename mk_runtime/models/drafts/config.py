@@ -8,7 +8,7 @@ from mk_runtime.errors import StartupError
 from mk_runtime.models.config import read_config
 from mk_runtime.models.drafts import cohere_eagle
 from mk_runtime.models.fields import Fields
-from mk_runtime.models.spec import Attention, ModelSpec
+from mk_runtime.models.spec import ModelSpec
 
 DRAFT_FLAG = "--speculative-draft-model-path"
 
@@ -21,6 +21,8 @@ def read_draft_spec(folder: Path, target: ModelSpec) -> ModelSpec:
 
 
 def draft_spec_from_config(values: Mapping[str, Any], target: ModelSpec) -> ModelSpec:
+    if target.delta_net:
+        raise StartupError("A target model with recurrent layers cannot have a draft model.")
     config = Fields(values)
     config.choice("architectures", [[cohere_eagle.ARCHITECTURE]])
     config.choice("hidden_act", ["silu", "swish"], "silu")
@@ -32,7 +34,7 @@ def draft_spec_from_config(values: Mapping[str, Any], target: ModelSpec) -> Mode
 
 def _check_fit(config: Fields, draft: ModelSpec, target: ModelSpec) -> None:
     """It shares the target's embedding and head, and its KV lies in the target's pages."""
-    own, theirs = _attention(draft), _attention(target)
+    own, theirs = draft.attention, target.attention
     sizes = {
         "hidden_size": (draft.hidden_size, target.hidden_size),
         "vocab_size": (draft.vocab_size, target.vocab_size),
@@ -46,7 +48,3 @@ def _check_fit(config: Fields, draft: ModelSpec, target: ModelSpec) -> None:
         raise config.error("sliding_window", f"the target model has {target.window or 'none'}")
     if own.query_heads % own.kv_heads:
         raise config.error("num_key_value_heads", "it must divide num_attention_heads")
-
-
-def _attention(spec: ModelSpec) -> Attention:
-    return next(layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention))
