@@ -8,6 +8,7 @@
 #include "kernel/ops/embed.cuh"
 #include "kernel/ops/gate_up.cuh"
 #include "kernel/ops/head.cuh"
+#include "kernel/ops/join.cuh"
 #include "kernel/ops/prefetch.cuh"
 #include "kernel/ops/qkv.cuh"
 
@@ -48,7 +49,7 @@ MK_DEVICE void run_planner(const Step& step, unsigned active) {
         down::plan(planner);
         break;
       default:
-        head::plan(planner);
+        is_join(task.op) ? join::plan(planner) : head::plan(planner);
     }
   }
   planner.emit(false, 0, [](Job& job) { job.op = Op::kEnd; });
@@ -124,7 +125,7 @@ MK_DEVICE void run_consumer(const Step& step, int warp) {
             down::finish(step, job, sums);
             break;
           default:
-            head::finish(step, job, sums);
+            is_join(op) ? join::finish(step, job, sums) : head::finish(step, job, sums);
         }
       });
     } else if (op == Op::kAttention) {

@@ -61,11 +61,15 @@ struct Job {
     Range slices;  // of the attention partials, to merge
     Range lines;   // of the weights, to prefetch
   };
-  unsigned words[32];  // one for each lane; the operation gives them their meaning
+  // One for each lane; the operation gives them their meaning. In a draft model, a product has a
+  // second for each lane, with the biases of its two rows.
+  unsigned words[kDrafter ? 64 : 32];
   alignas(16) float row_scales[kHasFp8 ? kMaxTiles : 1][kTileRows];  // of FP8 weights
 };
 
 MK_DEVICE bool is_product(Op op) { return op >= Op::kQkv; }
+// Not a case of the switches, so that a target's build has no trace of it.
+MK_DEVICE bool is_join(Op op) { return kDrafter && op == Op::kJoin; }
 MK_DEVICE bool is_fp8(const Matrix& weights) { return kHasFp8 && weights.scales != nullptr; }
 
 }  // namespace mk

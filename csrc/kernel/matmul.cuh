@@ -149,20 +149,23 @@ MK_DEVICE void scale_rows(TileSums& sums, const Job& job, int pairs, Factor fact
 template <class Format, int kBlocks>
 MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
   const Job& job = consumer.job();
-  // The job's other fields are read anew for each chunk, since 32 columns leave them no register.
-  const int tiles = job.product.tiles;
+  const unsigned kept_columns = columns_of(job);
+  const int kept_chunk = job.product.weights.chunk, tiles = job.product.tiles;
+  // 32 columns leave no register for two of those, so that build reads them anew for each chunk.
+  const auto columns = [&] { return kColumns < 32 ? kept_columns : columns_of(job); };
+  const auto chunk = [&] { return kColumns < 32 ? kept_chunk : job.product.weights.chunk; };
   int left = job.product.weights.depth;
 #pragma unroll 1
   do {
     uint4 inputs[kGroups][kBlocks ? kBlocks : 1] = {};
-    load_inputs<Format>(consumer, inputs, columns_of(job));
+    load_inputs<Format>(consumer, inputs, columns());
 #pragma unroll
     for (int pair = 0; pair < kTilePairs; ++pair) {
       if (pair > 0 && 2 * pair >= tiles) break;
       const Format weights(consumer, 2 * pair + 1 == tiles);
       const auto release = [&] {
         weights.release(consumer);
-        if (pair == 0) consumer.release_piece(__popc(columns_of(job)));
+        if (pair == 0) consumer.release_piece(__popc(columns()));
       };
       // Groups without a column multiply zeros. That is quicker than branching around them.
       const auto use = [&](int block, int half, uint4 operand) {
@@ -178,7 +181,7 @@ MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
       else
         weights.template for_each_operand<kBlocks>(consumer.warp, release, use);
     }
-  } while ((left -= job.product.weights.chunk) > 0);
+  } while ((left -= chunk()) > 0);
 }
 
 // Branches among the products would cost more than the products. So the loop is built once for each
@@ -271,7 +274,12 @@ MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
     const float2 total = add_across_warps(sums, has_column && has_rows);
     if (!has_column) continue;
     const float scale = job.product.normed ? shared().inverse_rms[column] : 1.f;
-    epilogue(job, Sums{column, {total.x * scale, total.y * scale}, has_rows});
+    float2 pair{total.x * scale, total.y * scale};
+    if constexpr (kDrafter) {
+      const float2 bias = unpack_bf16(job.words[32 + lane_id()]);
+      pair = {pair.x + bias.x, pair.y + bias.y};
+    }
+    epilogue(job, Sums{column, pair, has_rows});
   }
 }
 

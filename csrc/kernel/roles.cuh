@@ -32,10 +32,20 @@ struct Planner {
       job.carries = false;
       describe(job);
     }
+    if constexpr (kDrafter) load_biases(job);
     planned.stamp(step, task_index);
     warp_arrive(shared().job_planned[next.index]);
     if (kHasFp8) fetch_scales(job, shared().job_scaled[next.index]);
     next.advance();
+  }
+
+  MK_DEVICE void load_biases(Job& job) const {
+    __syncwarp();
+    if (!is_product(job.op)) return;
+    const bf16* biases = step.biases[task.layer * kProducts + int(job.op) - int(Op::kQkv)];
+    const int tile = lane_id() / (kTileRows / 2), row = 2 * lane_id() % kTileRows;
+    const bool has_bias = biases && tile < job.product.tiles;
+    job.words[32 + lane_id()] = has_bias ? load_pair(biases + job.tile_rows[tile] + row) : 0;
   }
 
   // Only the consumers wait for these. Two lanes copy the scales of each tile.

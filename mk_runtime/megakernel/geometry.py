@@ -35,6 +35,11 @@ class RowFormat(NamedTuple):
         return next(n for n in range(MAX_CHUNK, 0, -self.line_values) if self.depth % n == 0)
 
 
+def has_fp8_head(hidden_size: int) -> bool:
+    """Whether a draft model does. Its rows must fill whole lines."""
+    return hidden_size % LINE_BYTES == 0
+
+
 @dataclass(frozen=True)
 class Geometry:
     spec: ModelSpec
@@ -43,6 +48,11 @@ class Geometry:
     positions: int = 1
     """The most tokens that one sequence has in a step: its own, and a draft."""
     fp8_kv: bool = False
+    is_drafter: bool = False
+
+    @property
+    def fp8_head(self) -> bool:
+        return self.is_drafter and has_fp8_head(self.spec.hidden_size)
 
     @property
     def attention(self) -> Attention:
@@ -100,7 +110,9 @@ class Geometry:
             for layer in self.spec.layers
             for name, shape in self.spec.matrices(layer).items()
         )
-        return sorted({RowFormat(self.spec.hidden_size, 2), *in_layers})
+        hidden = self.spec.hidden_size
+        projection = [RowFormat(2 * hidden, 2)] if self.is_drafter else []
+        return sorted({RowFormat(hidden, 1 if self.fp8_head else 2), *projection, *in_layers})
 
     @property
     def qkv_rows(self) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 from mk_runtime.cache.pools import KvPools
 from mk_runtime.errors import DeviceFault
 from mk_runtime.megakernel.build import build_kernels
+from mk_runtime.megakernel.drafting import Drafting
 from mk_runtime.megakernel.launcher import Launcher, Operands, fault_records
 from mk_runtime.megakernel.schedule import BATCH_SIZES, build_schedule
 from mk_runtime.megakernel.state import StepState
@@ -32,19 +33,31 @@ class Megakernel:
         allowed_experts: Tensor | None = None,
         timeout: float = Operands.timeout,
         timeline: bool = False,
+        drafting: Drafting | None = None,
+        page_tables: Tensor | None = None,
     ) -> None:
+        """A draft model has `drafting`, and shares its target's `page_tables`."""
         if not 1 <= max_columns <= MAX_COLUMNS:
             raise ValueError(f"A batch has 1 to {MAX_COLUMNS} columns, not {max_columns}.")
         device = weights.embedding.device
         fp8_kv = pools.groups[0].is_fp8
-        geometry = replace(device_geometry(spec, device), positions=max_positions, fp8_kv=fp8_kv)
-        self.geometry = geometry
+        self.geometry = geometry = replace(
+            device_geometry(spec, device),
+            positions=max_positions,
+            fp8_kv=fp8_kv,
+            is_drafter=drafting is not None,
+        )
         self.pools, self.max_columns, self.max_positions = pools, max_columns, max_positions
-        self.state = state = StepState.allocate(geometry, max_context, torch.bfloat16, device)
+        state = StepState.allocate(geometry, max_context, torch.bfloat16, device)
+        if page_tables is not None:
+            state = replace(state, page_tables=page_tables)
+        self.state = state
         self.tokens, self.positions = state.tokens, state.positions
         self.page_tables, self.logits = state.page_tables, state.logits
         faults = fault_records(geometry.sms)
-        self.operands = Operands(geometry, weights, pools, state, faults, allowed_experts, timeout)
+        self.operands = Operands(
+            geometry, weights, pools, state, faults, allowed_experts, timeout, drafting
+        )
 
         widest = next(size for size in BATCH_SIZES if size >= max_columns)
         sizes = [size for size in BATCH_SIZES if size <= widest]

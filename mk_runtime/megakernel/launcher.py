@@ -11,11 +11,12 @@ from mk_runtime.cache.pools import KvPools
 from mk_runtime.errors import DeviceFault, StartupError
 from mk_runtime.jit import Library
 from mk_runtime.megakernel import layout
+from mk_runtime.megakernel.drafting import Drafting
 from mk_runtime.megakernel.geometry import Geometry
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tables import WeightTables, pointer, task_table
 from mk_runtime.megakernel.tasks import Schedule
-from mk_runtime.models.weights import Matrix, Weights
+from mk_runtime.models.weights import Weights
 from mk_runtime.sizes import ceil_div
 
 _CYCLES_A_SECOND = 2_000_000_000
@@ -46,6 +47,7 @@ class Operands:
     """Boolean `[layer, column, expert]`. Tests and benchmarks steer the routing with it."""
     timeout: float = 2.0
     """About how many seconds a wait on the device may take."""
+    drafting: Drafting | None = None
 
 
 def fault_records(sms: int) -> Tensor:
@@ -67,7 +69,8 @@ class Launcher:
         self.schedule, self._operands, self._wider = schedule, operands, wider
         self._device = device = operands.state.logits.device
         self._tasks = task_table(schedule).to(device)
-        self._weights = WeightTables(operands.geometry, operands.weights)
+        self._weights = WeightTables(operands.geometry, operands.weights, operands.drafting)
+        self._biases = self._weights.biases().to(device) if operands.drafting else None
         self._layers = self._weights.layers(operands.pools).to(device)
         spec, frequencies = operands.pools.spec, operands.geometry.rope.inverse_frequencies
         self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
@@ -119,6 +122,7 @@ class Launcher:
             "bank": self._banks[0],
             "next_bank": self._banks[1],
             "layers": self._layers,
+            "biases": self._biases,
             "embedding": weights.embedding,
             "rope_frequencies": self._frequencies,
             "allowed_experts": operands.allowed_experts,
@@ -129,7 +133,8 @@ class Launcher:
             **{name: pointer(tensor) for name, tensor in tensors.items()},
             tasks_per_sm=self._tasks.shape[1],
             weights_base=self._weights.base,
-            head=self._weights.matrix(Matrix(weights.head)),
+            head=self._weights.matrix(self._weights.head),
+            projection=self._weights.matrix(self._weights.projection),
             bank_words=self._banks.shape[1],
             router_sums_at=self._counter_words,
             pools=tuple((pointer(pool), pool.shape[:-1].numel()) for pool in pools),

@@ -14,7 +14,7 @@ from mk_runtime.megakernel.geometry import (
     TILE_ROWS,
     Geometry,
 )
-from mk_runtime.megakernel.tasks import NO_COUNTER, Op, Task, Wait
+from mk_runtime.megakernel.tasks import NO_COUNTER, PRODUCTS, Op, Task, Wait
 from mk_runtime.sizes import MAX_CACHE_GROUPS, MAX_COLUMNS, PAGE_TOKENS
 
 COUNTER_STRIDE = 32
@@ -58,7 +58,8 @@ _STRUCTS = {
         bf16* normed; float* squares; bf16* qkv; float* partials; float* lse;
         bf16* attended; bf16* activations;
         const bool* allowed_experts; int* chosen_experts; int64_t* expert_usage;
-        int64_t* timeline; Fault* faults; int timeout_ticks""",
+        int64_t* timeline; Fault* faults; int timeout_ticks;
+        const bf16* inputs; const bf16* const* biases; Matrix projection""",
 }
 
 
@@ -126,7 +127,10 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "QkNorm": mixer.qk_norm_eps is not None,
         "AdjacentPairs": geometry.rope.pairing == "adjacent",
         "RopeGain": float(geometry.rope.gain),
-        "HasFp8": any(layer.formats for layer in spec.layers),
+        "Drafter": geometry.is_drafter,
+        "FirstKey": mixer.first_key,
+        "Products": len(PRODUCTS),
+        "HasFp8": geometry.fp8_head or any(layer.formats for layer in spec.layers),
         "Fp8Kv": geometry.fp8_kv,
         "NormEps": float(spec.norm_eps),
         "LogitScale": float(spec.logit_scale),

@@ -15,7 +15,7 @@ BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 def build_schedule(geometry: Geometry, columns: int) -> Schedule:
     builder = _Builder(geometry)
     embedded = builder.counter("embedding")
-    builder.on_owners(Task(Op.EMBED, signal=embedded))
+    builder.on_owners(Task(Op.JOIN if geometry.is_drafter else Op.EMBED, signal=embedded))
     residual = builder.full(embedded)
     block = (
         builder.parallel_block if geometry.spec.block == "parallel" else builder.sequential_block

@@ -33,6 +33,8 @@ class StepState:
     attended: Tensor
     activations: Tensor
     """`[used expert, column, width]`, flat because the width differs between layers."""
+    inputs: Tensor
+    """A draft model's, in place of `tokens`: an embedding and a hidden state for each column."""
 
     @staticmethod
     def allocate(
@@ -59,4 +61,5 @@ class StepState:
             lse=zeros(torch.float32, *partials),
             attended=zeros(dtype, columns, geometry.attention.query_values),
             activations=zeros(dtype, mlp_rows * columns),
+            inputs=zeros(dtype, columns * geometry.is_drafter, 2 * spec.hidden_size),
         )

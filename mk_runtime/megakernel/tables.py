@@ -9,9 +9,11 @@ from torch import Tensor
 from mk_runtime.cache.pools import KvPools
 from mk_runtime.errors import StartupError
 from mk_runtime.megakernel import layout
+from mk_runtime.megakernel.drafting import Drafting
 from mk_runtime.megakernel.geometry import LINE_BYTES, Geometry, RowFormat
-from mk_runtime.megakernel.tasks import Op, Schedule, Task
-from mk_runtime.models.weights import Matrix, Weights
+from mk_runtime.megakernel.tasks import PRODUCTS, Op, Schedule, Task
+from mk_runtime.models.drafts.weights import Biased
+from mk_runtime.models.weights import LayerWeights, Matrix, Weights
 
 _MOST_LINES = 2**31 - 1
 
@@ -35,10 +37,13 @@ def task_table(schedule: Schedule) -> Tensor:
 class WeightTables:
     """The kernel finds a matrix by its distance, in lines, from the lowest one."""
 
-    def __init__(self, geometry: Geometry, weights: Weights) -> None:
+    def __init__(self, geometry: Geometry, weights: Weights, drafting: Drafting | None) -> None:
         self._geometry, self._weights = geometry, weights
-        in_layers = (matrix.values for layer in weights.layers for matrix in layer.matrices)
-        self.base = min(tensor.data_ptr() for tensor in (weights.head, *in_layers))
+        self.head = drafting.head if drafting else Matrix(weights.head)
+        self.projection = drafting.projection if drafting else self.head
+        """Only a draft model's is read."""
+        in_layers = (matrix for layer in weights.layers for matrix in layer.matrices)
+        self.base = min(each.values.data_ptr() for each in (self.head, self.projection, *in_layers))
 
     def matrix(self, matrix: Matrix) -> ctypes.Structure:
         tensor = matrix.values
@@ -51,6 +56,16 @@ class WeightTables:
         rows = RowFormat(tensor.shape[-1], tensor.itemsize)
         tensor_map = self._geometry.row_formats.index(rows)
         return layout.Matrix(pointer(matrix.scales), line, rows.depth, rows.chunk, tensor_map)
+
+    def biases(self) -> Tensor:
+        """`[layer, product]`: the address of each bias of a draft model, or 0."""
+
+        def addresses(layer: LayerWeights) -> list[int]:
+            outer = {Op.HEAD: self.head, Op.JOIN: self.projection}
+            matrices = (outer.get(op) or getattr(layer, op.name.lower()) for op in PRODUCTS)
+            return [each.bias.data_ptr() if isinstance(each, Biased) else 0 for each in matrices]
+
+        return torch.tensor([*map(addresses, self._weights.layers)], dtype=torch.int64)
 
     def layers(self, pools: KvPools) -> Tensor:
         """One entry a layer, and a last one that holds the head's norm."""

@@ -22,6 +22,11 @@ class Op(IntEnum):
     GATE_UP = 8
     DOWN = 9
     HEAD = 10
+    JOIN = 11
+    """A draft model has this in place of EMBED."""
+
+
+PRODUCTS = [op for op in Op if op >= Op.QKV]
 
 
 class Wait(NamedTuple):

@@ -10,7 +10,9 @@ from mk_runtime.megakernel.geometry import Geometry
 from mk_runtime.megakernel.schedule import BATCH_SIZES
 from mk_runtime.megakernel.support import why_shape_unsupported, why_unsupported
 from mk_runtime.models.config import spec_from_config
+from mk_runtime.models.drafts.config import draft_spec_from_config
 from support.kernel_rig import NORTH, OTHERS, SMALL
+from support.paged import real_config
 
 
 @pytest.mark.nvcc
@@ -33,6 +35,12 @@ def test_the_kernel_compiles_without_spills(config, sms, sizes, timeline):
 def test_drafts_compile_without_spills(fp8):
     spec = spec_from_config(OTHERS["north-fp8"] if fp8 else NORTH)
     assert_no_spills(build_kernels(Geometry(spec, 132, positions=8, fp8_kv=fp8), [8, 32]))
+
+
+@pytest.mark.nvcc
+def test_a_draft_model_compiles_without_spills():
+    spec = draft_spec_from_config(real_config("north-mini-code-eagle"), spec_from_config(NORTH))
+    assert_no_spills(build_kernels(Geometry(spec, 132, positions=4, is_drafter=True), [4, 32]))
 
 
 @pytest.mark.nvcc

@@ -10,7 +10,9 @@ from mk_runtime.megakernel.tasks import NO_COUNTER, Op, Wait
 from mk_runtime.megakernel.verify.checker import check_schedule
 from mk_runtime.megakernel.verify.order import ScheduleError
 from mk_runtime.models.config import spec_from_config
+from mk_runtime.models.drafts.config import draft_spec_from_config
 from support.kernel_rig import FIVE_LAYERS, NORTH, OTHERS, SMALL
+from support.paged import real_config
 
 H100_SXM, H100_PCIE = 132, 114
 
@@ -30,13 +32,19 @@ def check_every_batch_size(geometry):
 )
 def test_schedules_are_sound(config, sms):
     operations = check_every_batch_size(Geometry(spec_from_config(config), sms))
-    assert operations == set(Op) - {Op.END, Op.IDLE, Op.PREFETCH}
+    assert operations == set(Op) - {Op.END, Op.IDLE, Op.PREFETCH, Op.JOIN}
 
 
 @pytest.mark.parametrize("sms", [H100_SXM, H100_PCIE])
 @pytest.mark.parametrize("model", OTHERS)
 def test_the_other_families_schedules_are_sound(model, sms):
     check_every_batch_size(Geometry(spec_from_config(OTHERS[model]), sms))
+
+
+@pytest.mark.parametrize("sms", [H100_SXM, H100_PCIE])
+def test_a_draft_models_schedules_are_sound(sms):
+    spec = draft_spec_from_config(real_config("north-mini-code-eagle"), spec_from_config(NORTH))
+    assert Op.JOIN in check_every_batch_size(Geometry(spec, sms, is_drafter=True))
 
 
 def test_a_sequential_mlp_that_starts_before_attention_ends_is_caught():

@@ -95,9 +95,11 @@ MK_DEVICE void append(const Step& step, const Job& job, Visible visible, int dra
 MK_DEVICE kv::Page accumulate(Consumer& consumer, Softmax& softmax, Share share) {
   const Job& job = consumer.job();
   const int first_staged = shared().position[job.pages.column] - job.pages.first_position;
-  const Visible visible{take_heads(consumer, share),
-                        job.pages.first_visible + share.draft_index - job.pages.first_position,
-                        first_staged, first_staged + share.draft_index};
+  const auto from_first_key = [](int first) { return kFirstKey ? max(first, kFirstKey) : first; };
+  const Visible visible{
+      take_heads(consumer, share),
+      from_first_key(job.pages.first_visible + share.draft_index) - job.pages.first_position,
+      first_staged, first_staged + share.draft_index};
   if (share.index == share.warps - 1 && !share.is_idle())
     append(consumer.step, job, visible, share.draft_index);
   kv::Queries queries;

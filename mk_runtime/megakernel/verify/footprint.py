@@ -82,7 +82,7 @@ class Footprints:
     def writes(self, task: Task) -> list[Access]:
         layer, tiles = task.layer, task.tile_range
         match task.op:
-            case Op.EMBED | Op.DOWN:
+            case Op.EMBED | Op.JOIN | Op.DOWN:
                 following = layer + (task.op == Op.DOWN)
                 routed = [] if self._sequential else [self._router_terms(following, tiles)]
                 return [Access(name, tiles, 2 * following) for name in _RESIDUAL] + routed

@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mk_runtime.cache.pools import KvPools
+from mk_runtime.forward.batch import first_visible
 from mk_runtime.forward.ops.plain_ops import as_cached, expert_scores, norm_and_rotate, rotation_of
+from mk_runtime.megakernel.drafting import Drafting
 from mk_runtime.megakernel.geometry import SLICE_VALUES, TILE_ROWS, Geometry
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tasks import Task
-from mk_runtime.models.spec import ExpertMlp
+from mk_runtime.models.drafts.weights import Biased
+from mk_runtime.models.spec import Attention, ExpertMlp
 from mk_runtime.models.weights import Matrix, Weights
 from mk_runtime.sizes import MAX_COLUMNS, PAGE_TOKENS, ceil_div
 
@@ -44,8 +47,9 @@ class ReferenceInterpreter:
         pools: KvPools,
         state: StepState,
         allowed_experts: Tensor | None = None,
+        drafting: Drafting | None = None,
     ) -> None:
-        self._allowed_experts = allowed_experts
+        self._allowed_experts, self._drafting = allowed_experts, drafting
         self._geometry, self._spec = geometry, geometry.spec
         self._weights, self._pools, self._state = weights, pools, state
         self._positions = {c: p for c, p in enumerate(state.positions.tolist()) if p >= 0}
@@ -61,6 +65,12 @@ class ReferenceInterpreter:
     def embed(self, task: Task) -> None:
         rows, tokens = _rows(task), self._state.tokens[self._live]
         self._residual[self._live, rows] = self._weights.embedding[tokens, rows].float()
+        self._publish_input(task, 0)
+
+    def join(self, task: Task) -> None:
+        assert self._drafting
+        rows, inputs = _rows(task), self._state.inputs[self._live]
+        self._residual[self._live, rows] = _linear(inputs, self._drafting.projection[rows])
         self._publish_input(task, 0)
 
     def prefetch(self, task: Task) -> None:
@@ -140,12 +150,14 @@ class ReferenceInterpreter:
         self._publish_input(task, task.layer + 1)
 
     def head(self, task: Task) -> None:
-        logits = self._project(Matrix(self._weights.head[_rows(task)])) * self._spec.logit_scale
+        head = self._drafting.head if self._drafting else Matrix(self._weights.head)
+        logits = self._project(head[_rows(task)]) * self._spec.logit_scale
         self._state.logits[self._live, _rows(task)] = logits
 
     def _rotate(self, layer: int, column: int, heads: Tensor) -> Tensor:
         """Takes the queries and the key of one KV head."""
         mixer, cos_sin = self._spec.layers[layer].mixer, None
+        assert isinstance(mixer, Attention)
         if mixer.rope:
             frequencies = self._residual.new_tensor([mixer.rope.inverse_frequencies])
             cos_sin = rotation_of(self._positions[column] * frequencies, mixer.rope.gain)
@@ -181,7 +193,7 @@ class ReferenceInterpreter:
 
     def _project(self, matrix: Matrix, columns: Tensor | None = None) -> Tensor:
         columns = self._live if columns is None else columns
-        return _linear(self._state.normed[columns], matrix) * self._inverse_rms(columns)
+        return _linear(self._state.normed[columns], matrix, self._inverse_rms(columns))
 
     def _activations(self, place: int, width: int) -> Tensor:
         size = MAX_COLUMNS * width
@@ -207,9 +219,10 @@ class ReferenceInterpreter:
         ]
 
     def _splits(self, task: Task) -> list[_Split]:
-        window = self._spec.layers[task.layer].mixer.window
+        window, first = self._spec.layers[task.layer].mixer.window, self._spec.attention.first_key
         visible = [
-            range(max(0, p + 1 - (window or p + 1)), p + 1) for p in self._positions.values()
+            range(max(first, first_visible(position, window)), position + 1)
+            for position in self._positions.values()
         ]
         counts = [keys[-1] // PAGE_TOKENS - keys[0] // PAGE_TOKENS + 1 for keys in visible]
         each = ceil_div(sum(counts), task.parts)
@@ -229,5 +242,6 @@ def _rows(task: Task) -> slice:
     return slice(task.first * TILE_ROWS, (task.first + task.tiles) * TILE_ROWS)
 
 
-def _linear(inputs: Tensor, matrix: Matrix) -> Tensor:
-    return F.linear(inputs.float(), matrix.dequantised())
+def _linear(inputs: Tensor, matrix: Matrix, scale: Tensor | float = 1) -> Tensor:
+    sums = F.linear(inputs.float(), matrix.dequantised()) * scale
+    return sums + matrix.bias.T if isinstance(matrix, Biased) else sums
