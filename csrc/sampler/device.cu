@@ -6,6 +6,8 @@
 #include <array>
 #include <string>
 
+#include "sampler/draft_model.cuh"
+#include "sampler/launch.cuh"
 #include "sampler/logits_processors.cuh"
 #include "sampler/prompt_lookup.cuh"
 #include "sampler/sample.cuh"
@@ -16,22 +18,6 @@ namespace mk::sampler {
 namespace {
 
 constexpr int kMaskWords = ceil_div(MK_VOCABULARY, kMaskBits);
-
-// One cluster a column.
-struct SamplerLaunch : cudaLaunchConfig_t {
-  SamplerLaunch(int columns, cudaStream_t on) : cudaLaunchConfig_t{} {
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {kBlocks, 1, 1};
-    gridDim = dim3(columns * kBlocks);
-    blockDim = dim3(kThreads);
-    stream = on;
-    attrs = &cluster;
-    numAttrs = 1;
-  }
-  SamplerLaunch(const SamplerLaunch&) = delete;
-
-  cudaLaunchAttribute cluster{};
-};
 
 __global__ void place_rows(const DraftBatch all) {
   all.tokens[blockIdx.x] = all.rows[blockIdx.x].token;
@@ -53,7 +39,7 @@ struct Binding {
 
 class CudaDevice {
  public:
-  explicit CudaDevice(const Binding& binding)
+  CudaDevice(const Binding& binding, const MkDraftModel* draft_model)
       : binding_(binding),
         rows_(device_memory<MkRow>(binding.columns)),
         staged_rows_(pinned_memory<MkRow>(binding.columns)),
@@ -72,6 +58,11 @@ class CudaDevice {
     int clusters = 0;
     check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &launch));
     if (clusters == 0) throw std::runtime_error("no cluster of 16 blocks fits");
+    if (draft_model) {
+      drafter_ = std::make_unique<DraftModel<MK_VOCABULARY>>(*draft_model);
+    } else if (drafts()) {
+      drafter_ = std::make_unique<PromptLookup>();
+    }
   }
 
   MkDevice table{this,
@@ -83,6 +74,7 @@ class CudaDevice {
                  guarded<&CudaDevice::queue_forward>,
                  guarded<&CudaDevice::queue_sampler>,
                  guarded<&CudaDevice::await_step>,
+                 guarded<&CudaDevice::queue_catch_up>,
                  guarded<&CudaDevice::finish>};
 
  private:
@@ -97,6 +89,7 @@ class CudaDevice {
       scores_ |= row.scored_count > 0;
       if (row.masked) write_mask(index, nullptr);
     }
+    if (drafter_) drafter_->start_batch(rows, count);
     if (count == 0) return;
     upload(rows, count, staged_rows_.get(), rows_.get());
     place_rows<<<count, 1, 0, stream_>>>(batch());
@@ -141,8 +134,10 @@ class CudaDevice {
     check(cudaError_t(forward.launch(forward.context, step.rows, step.positions, stream_)));
   }
 
-  void queue_sampler(int slot, MkStep step) {
-    for (int first = 0; first < step.rows * step.positions; first += step.rows) {
+  void queue_sampler(int slot, MkStep step, int first_round, int end_round) {
+    if (drafter_ && first_round == 0)
+      drafter_->queue_before_sampler(batch(), step, binding_.logits, results_of(slot), stream_);
+    for (int first = first_round * step.rows; first < end_round * step.rows; first += step.rows) {
       float* logits = binding_.logits + size_t(first) * MK_VOCABULARY;
       queue_round({batch(), first, logits, results_of(slot) + first, drafts()}, step.rows);
     }
@@ -170,6 +165,10 @@ class CudaDevice {
     *results = results_of(slot);
   }
 
+  void queue_catch_up(const uint8_t* kept) {
+    if (drafter_) drafter_->queue_catch_up(batch(), kept, stream_);
+  }
+
   void finish() { check(cudaStreamSynchronize(stream_)); }
 
   template <class T>
@@ -188,7 +187,10 @@ class CudaDevice {
     return (size_t(pool) * binding_.columns + row) * binding_.table_pages;
   }
   MkResult* results_of(int slot) const { return &results_[slot * binding_.columns]; }
-  const char* forward_fault() const { return binding_.forward.fault(binding_.forward.context); }
+  const char* forward_fault() const {
+    const char* fault = binding_.forward.fault(binding_.forward.context);
+    return fault || !drafter_ ? fault : drafter_->fault();
+  }
 
   // A method as a function of the table, which no exception may leave.
   template <auto method, class... Arguments>
@@ -215,7 +217,7 @@ class CudaDevice {
   Memory<int32_t> histories_;
   Memory<int32_t> draft_tokens_;
   std::array<Event, kStepsInFlight> step_done_;
-  std::unique_ptr<Drafter> drafter_{drafts() ? new PromptLookup : nullptr};
+  std::unique_ptr<Drafter> drafter_;
   cudaStream_t stream_ = nullptr;
   bool processes_logits_ = false;
   bool scores_ = false;
@@ -225,18 +227,18 @@ class CudaDevice {
 }  // namespace
 }  // namespace mk::sampler
 
-// Sets `table` and returns null, or returns why it could not.
+// Sets `table` and returns null, or returns why it could not. `draft_model` may be null.
 extern "C" const char* mk_open_device(const MkForward* forward, int32_t* tokens, int32_t* positions,
                                       int32_t* page_tables, float* logits, int columns,
                                       int table_pages, int max_positions, int gpu,
-                                      MkDevice** table) {
+                                      const MkDraftModel* draft_model, MkDevice** table) {
   using namespace mk::sampler;
   static thread_local std::string failure;
   try {
     check(cudaSetDevice(gpu));
     const Binding binding{*forward, tokens,      positions,     page_tables, logits,
                           columns,  table_pages, max_positions, gpu};
-    *table = &(new CudaDevice(binding))->table;
+    *table = &(new CudaDevice(binding, draft_model))->table;
     return nullptr;
   } catch (const std::exception& error) {
     failure = error.what();

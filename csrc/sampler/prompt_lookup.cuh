@@ -8,6 +8,7 @@
 namespace mk::sampler {
 
 constexpr int kShortestMatch = 3, kLongestMatch = 12;
+constexpr int kLongMatch = 8;  // From this length on, a match is trusted over a draft model.
 constexpr int kLookupBlocks = 128, kLookupThreads = 256;
 // A match is packed as its length, then the position of its last token. So the greatest value is
 // the longest match, and among those the latest.
@@ -58,7 +59,16 @@ class PromptLookup : public Drafter {
   PromptLookup() { check(cudaMemset(matches_.get(), 0, kMaxRows * sizeof(unsigned))); }
 
   void queue_drafts(const DraftBatch& batch, MkStep step, cudaStream_t on) override {
+    queue_search(batch, step, on);
+    queue_placing(batch, step, on);
+  }
+
+  // Between the two halves, a row's match can be read, or set to zero to do without it.
+  unsigned* matches() const { return matches_.get(); }
+  void queue_search(const DraftBatch& batch, MkStep step, cudaStream_t on) {
     find_matches<<<dim3(kLookupBlocks, step.rows), kLookupThreads, 0, on>>>(batch, matches_.get());
+  }
+  void queue_placing(const DraftBatch& batch, MkStep step, cudaStream_t on) {
     place_drafts<<<step.rows, 32, 0, on>>>(batch, matches_.get(), step);
     check(cudaGetLastError());
   }

@@ -32,6 +32,8 @@ void check_row(const DeviceLimits& limits, const MkRow& row, int index) {
   require(row.top_k >= 0, index, "has a negative top_k");
   require(within(row.top_logprobs, 0, kMaxTopLogprobs), index, "has top_logprobs out of range");
   require(within(row.stop_count, 0, kMaxStopTokens), index, "has too many stop tokens");
+  require(!row.uses_draft_model || (limits.has_draft_model && row.position > 0), index,
+          "can use a draft model only if there is one, after position 0");
 }
 
 void check_penalties(const DeviceLimits& limits, const MkRow& row,
@@ -106,21 +108,23 @@ void Batch::allow(int row, Mask mask) {
   require(mask.empty() || std::ssize(mask) == ceil_div(limits_.vocabulary, kMaskBits), row,
           "has a mask of the wrong size");
   if (!runs_in(row, read_)) return;
-  require(progress_[row].masks == read_, row, "already has its mask");
-  ++progress_[row].masks;
+  require(!progress_[row].has_mask, row, "already has its mask");
+  progress_[row].has_mask = true;
   masks_.emplace_back(row, std::move(mask));
 }
 
 bool Batch::has_masks() const {
   for (int row = 0; row < std::ssize(rows_); ++row) {
-    if (runs_in(row, sampled_) && lacks_mask(row, sampled_)) return false;
+    const bool needs_mask = rows_[row].masked && may_draw(row, rounds_queued_);
+    if (needs_mask && (samplers_in_flight() > 0 || !progress_[row].has_mask)) return false;
   }
   return true;
 }
 
 void Batch::limit_draft(int row, int tokens) {
   require(0 <= row && row < std::ssize(rows_), row, "is not in the batch");
-  progress_[row].draft = rows_[row].masked ? 0 : std::clamp(tokens, 0, limits_.positions - 1);
+  const bool may_draft = !rows_[row].masked || limits_.has_draft_model;
+  progress_[row].draft = may_draft ? std::clamp(tokens, 0, limits_.positions - 1) : 0;
 }
 
 std::optional<MkStep> Batch::next_step() const {
@@ -138,20 +142,45 @@ std::optional<MkStep> Batch::next_step() const {
   return step.rows > 0 ? std::optional(step) : std::nullopt;
 }
 
-void Batch::read_step(const MkResult* results, std::vector<Token>& tokens) {
+Rounds Batch::queue_rounds(bool more_masks_come) {
+  const int slot = sampled_ % kStepsInFlight, first = rounds_queued_;
+  const MkStep& step = steps_[slot];
+  int end = step.positions;
+  for (int row = 0; row < step.rows && more_masks_come; ++row) {
+    if (rows_[row].masked && may_draw(row, first) && step.drafts[row] > first) end = first + 1;
+  }
+  rounds_queued_ = end % step.positions;
+  sampled_ += end == step.positions;
+  return {slot, first, end};
+}
+
+void Batch::read_rounds(const MkResult* results, std::vector<Token>& tokens) {
   const MkStep& step = steps_[oldest_slot()];
+  const int end = read_ < sampled_ ? step.positions : rounds_queued_;
   for (int row = 0; row < step.rows; ++row) {
     Progress& progress = progress_[row];
-    for (int draft_index = 0; draft_index < step.positions && !progress.ended; ++draft_index) {
-      const MkResult& result = results[row + draft_index * step.rows];
+    if (rounds_read_ == 0) progress.drawn = 0;
+    for (int round = rounds_read_; round < end && round == progress.drawn; ++round) {
+      const MkResult& result = results[row + round * step.rows];
+      if (progress.ended || !result.is_drawn) break;
       // Bad logits are reported even without the mask, since the row's pages must be zeroed.
-      if (!result.is_drawn || (lacks_mask(row, read_) && !std::isnan(result.logprob))) break;
-      tokens.push_back({row, result, rows_[row].scored_count, draft_index});
+      if (rows_[row].masked && !progress.has_mask && !std::isnan(result.logprob)) break;
+      tokens.push_back({row, result, rows_[row].scored_count, round});
       progress.ended = result.ended;
-      ++progress.position;
+      progress.follows_draft = result.token == result.draft_token % kByModel;
+      progress.has_mask = false;
+      ++progress.drawn;
     }
+    if (end == step.positions) progress.position += progress.drawn;
   }
-  ++read_;
+  rounds_read_ = end % step.positions;
+  read_ += end == step.positions;
+}
+
+std::array<uint8_t, kMaxRows> Batch::kept() const {
+  std::array<uint8_t, kMaxRows> counts{};
+  std::ranges::transform(progress_, counts.begin(), &Progress::drawn);
+  return counts;
 }
 
 // The length limit is known ahead. A stop token or an accepted draft is not, so it may cost one
@@ -169,8 +198,12 @@ int Batch::furthest_position(int row) const {
   return position;
 }
 
-bool Batch::lacks_mask(int row, int step) const {
-  return rows_[row].masked && progress_[row].masks <= step;
+// In step `sampled_`, whose earlier rounds must have been read.
+bool Batch::may_draw(int row, int round) const {
+  const Progress& progress = progress_[row];
+  const bool is_in_draft = progress.drawn == round && progress.follows_draft &&
+                           round <= steps_[sampled_ % kStepsInFlight].drafts[row];
+  return runs_in(row, sampled_) && (round == 0 || is_in_draft);
 }
 
 bool Batch::has_page(int row, int position) const {

@@ -30,6 +30,12 @@ struct DeviceLimits {
   int table_pages;                              // Entries in a row's page table.
   std::array<int, kMaxCacheGroups> pool_pages;  // 0 beyond the last cache group.
   int positions = 1;                            // Of a row in a step. Above 1, the device drafts.
+  bool has_draft_model = false;
+};
+
+// Some of a step's rounds, from the first that is not queued yet.
+struct Rounds {
+  int slot, first, end;
 };
 
 struct Token {
@@ -63,11 +69,12 @@ class Batch {
 
   // A masked row takes one mask at the start, and one after each of its tokens has been read.
   void allow(int row, Mask mask);
-  // Whether every row that needs a mask for the next sampler has it.
+  // Whether every row that needs a mask for the next round has it.
   bool has_masks() const;
   std::vector<std::pair<int, Mask>> take_masks() { return std::exchange(masks_, {}); }
 
-  // Drafts are cut short where columns or pages run out. A masked row gets none.
+  // Drafts are cut short where columns or pages run out. A masked row gets them only on a device
+  // that has a draft model.
   void limit_draft(int row, int tokens);
 
   // None when no row needs one, or when a row may lack its page.
@@ -76,22 +83,26 @@ class Batch {
   int samplers_in_flight() const { return sampled_ - read_; }
   int oldest_slot() const { return read_ % kStepsInFlight; }
   void queue_forward(const MkStep& step) { steps_[queued_++ % kStepsInFlight] = step; }
-  // Returns the step's slot.
-  int queue_sampler() { return sampled_++ % kStepsInFlight; }
-  // Takes the results of the oldest step in flight, but for tokens drawn without their mask.
-  void read_step(const MkResult* results, std::vector<Token>& tokens);
+  // All that are left of the step, or only one if a masked row may need a mask after it.
+  Rounds queue_rounds(bool more_masks_come);
+  // Takes the new results of the oldest step in flight, but for tokens drawn without their mask.
+  void read_rounds(const MkResult* results, std::vector<Token>& tokens);
+  // How many tokens each row has taken from the last step.
+  std::array<uint8_t, kMaxRows> kept() const;
 
  private:
   struct Progress {
-    int position;  // Of the last token read.
+    int position;   // Of the last token of the last step that has been read whole.
+    int drawn = 0;  // Tokens taken from the last step of which any round has been read.
+    bool follows_draft = false;  // The last of them equals its guess.
     int draft = 0;
     bool ended = false;
-    int masks = 0;
+    bool has_mask = false;  // For its next token.
     std::array<int, kMaxCacheGroups> pages{};
   };
 
   bool runs_in(int row, int step) const;
-  bool lacks_mask(int row, int step) const;
+  bool may_draw(int row, int round) const;
   int furthest_position(int row) const;
   bool has_page(int row, int position) const;
 
@@ -106,6 +117,8 @@ class Batch {
   int queued_ = 0;
   int sampled_ = 0;
   int read_ = 0;
+  int rounds_queued_ = 0;  // Of step `sampled_`.
+  int rounds_read_ = 0;    // Of step `read_`.
 };
 
 }  // namespace mk

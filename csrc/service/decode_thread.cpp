@@ -89,23 +89,29 @@ void DecodeThread::run() {
 
 void DecodeThread::decode_batch(Lock& lock) {
   load_batch(lock);
-  std::optional<MkStep> unsampled;  // A forward pass whose sampler is not queued yet.
+  std::optional<MkStep> unsampled;  // A forward pass whose sampler is not all queued yet.
   while (true) {
     const auto next = parking_ || unsampled ? std::nullopt : batch_.next_step();
     if (next && batch_.steps_in_flight() < kStepsInFlight) {
       queue_forward(lock, *next);
       unsampled = next;
-    } else if (unsampled && (parking_ || batch_.has_masks())) {
+    } else if (unsampled &&
+               (batch_.has_masks() || (parking_ && batch_.samplers_in_flight() == 0))) {
       // Whoever parks sends no more masks. A row without one repeats this step when it resumes.
-      queue_sampler(lock, *std::exchange(unsampled, std::nullopt));
+      if (queue_rounds(lock, *unsampled)) {
+        unsampled.reset();
+      } else {
+        read_rounds(lock);  // A masked row's next mask depends on these tokens.
+      }
     } else if (batch_.samplers_in_flight() > 0) {
-      read_step(lock);
+      read_rounds(lock);
     } else if (parking_) {
       break;
     } else {
       orders_.wait(lock);  // For a page or a mask, or for `park` once every row has ended.
     }
   }
+  if (limits_.has_draft_model) call(lock, device_.queue_catch_up, batch_.kept().data());
   call(lock, device_.finish);
 }
 
@@ -129,17 +135,20 @@ void DecodeThread::queue_forward(Lock& lock, MkStep step) {
   call(lock, device_.queue_forward, step);
 }
 
-void DecodeThread::queue_sampler(Lock& lock, MkStep step) {
+// Returns whether they were the step's last.
+bool DecodeThread::queue_rounds(Lock& lock, MkStep step) {
+  const auto [slot, first, end] = batch_.queue_rounds(!parking_);
   for (const auto& [row, mask] : batch_.take_masks()) {
     call(lock, device_.write_mask, row, mask.empty() ? nullptr : mask.data());
   }
-  call(lock, device_.queue_sampler, batch_.queue_sampler(), step);
+  call(lock, device_.queue_sampler, slot, step, first, end);
+  return end == step.positions;
 }
 
-void DecodeThread::read_step(Lock& lock) {
+void DecodeThread::read_rounds(Lock& lock) {
   const MkResult* results = nullptr;
   call(lock, device_.await_step, batch_.oldest_slot(), &results);
-  batch_.read_step(results, tokens_);
+  batch_.read_rounds(results, tokens_);
   reports_.notify_all();
 }
 

@@ -41,8 +41,8 @@ class DecodeThread {
   void decode_batch(Lock& lock);
   void load_batch(Lock& lock);
   void queue_forward(Lock& lock, MkStep step);
-  void queue_sampler(Lock& lock, MkStep step);
-  void read_step(Lock& lock);
+  bool queue_rounds(Lock& lock, MkStep step);
+  void read_rounds(Lock& lock);
   template <class Function, class... Arguments>
   void call(Lock& lock, Function function, Arguments... arguments);
   void throw_if_faulted() const;

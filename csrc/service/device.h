@@ -14,6 +14,8 @@ constexpr int kMaxRows = 32;
 constexpr int kMaxRowPositions = 8;  // Of one row in one step: its own token, and a draft.
 constexpr int kStepsInFlight = 2;
 constexpr int kMaskBits = 32;  // Token t is allowed if bit t % 32 of word t / 32 is set.
+constexpr int kNoDraft = -1;
+constexpr int kByModel = 1 << 30;  // Added to a guess that is a draft model's.
 
 constexpr int ceil_div(int amount, int unit) { return (amount + unit - 1) / unit; }
 
@@ -46,6 +48,7 @@ struct MkRow {
   int32_t suppressed_tokens[mk::kMaxStopTokens];
   int32_t scored_count;
   int32_t scored_tokens[mk::kMaxScoredTokens];
+  int32_t uses_draft_model;
 };
 
 // A token that has a bias, or is in a row's output up to and including `MkRow::token`.
@@ -65,7 +68,7 @@ struct MkStep {
 // What a step drew for a column.
 struct MkResult {
   int32_t is_drawn;     // Not if the row had ended, or has left its draft. The rest is then stale.
-  int32_t draft_token;  // The drafter's guess at this token, verified or not, or -1.
+  int32_t draft_token;  // The drafter's guess at this token, verified or not, or kNoDraft.
   int32_t token;
   float logprob;  // NaN when a logit was NaN, or the greatest was infinite.
   int32_t ended;
@@ -94,9 +97,14 @@ struct MkDevice {
   const char* (*write_mask)(void* context, int row, const uint32_t* words);
   // A step is these two, with the same `step`. `slot` is below kStepsInFlight and not in flight.
   const char* (*queue_forward)(void* context, MkStep step);
-  const char* (*queue_sampler)(void* context, int slot, MkStep step);
+  // The sampler draws in rounds, one for each position. They may be queued a few at a time, each
+  // part being awaited before the next, so that a masked row gets a new mask within its draft.
+  const char* (*queue_sampler)(void* context, int slot, MkStep step, int first_round,
+                               int end_round);
   // Waits for the step in `slot`. Its results, one a column, last until the slot is used again.
   const char* (*await_step)(void* context, int slot, const MkResult** results);
+  // For a draft model, after a batch's last step: how many of its tokens each row keeps.
+  const char* (*queue_catch_up)(void* context, const uint8_t* kept);
   // Waits until the device is idle.
   const char* (*finish)(void* context);
 };

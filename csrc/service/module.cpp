@@ -57,6 +57,7 @@ MkRow to_row(const py::handle& source) {
   row.stop_count = copy_tokens(source.attr("stop_tokens"), row.stop_tokens);
   row.scored_count = copy_tokens(sampling.attr("scored_tokens"), row.scored_tokens);
   row.masked = source.attr("masked").cast<bool>();
+  row.uses_draft_model = source.attr("uses_draft_model").cast<bool>();
 
   const py::object penalties = source.attr("penalties");
   if (penalties.is_none()) return row;
@@ -140,8 +141,9 @@ py::list wait_for_tokens(Wait wait) {
     }
     py::tuple scores(score_count);
     for (int index = 0; index < score_count; ++index) scores[index] = result.scores[index];
-    list.append(py::make_tuple(row, result.token, result.logprob, top, scores, result.draft_token,
-                               draft_index));
+    list.append(py::make_tuple(row, result.token, result.logprob, top, scores,
+                               result.draft_token % kByModel, draft_index,
+                               result.draft_token >= kByModel));
   }
   return list;
 }
@@ -155,13 +157,15 @@ void translate_fault(std::exception_ptr error) {
 }
 
 std::unique_ptr<DecodeThread> start(uintptr_t device, int columns, int vocabulary, int table_pages,
-                                    const py::sequence& pool_pages, int positions) {
+                                    const py::sequence& pool_pages, int positions,
+                                    bool has_draft_model) {
   if (columns > kMaxRows || positions < 1 || positions > kMaxRowPositions) {
     throw std::invalid_argument("The device has too many columns or positions.");
   }
   return std::make_unique<DecodeThread>(
       *reinterpret_cast<const MkDevice*>(device),
-      DeviceLimits{columns, vocabulary, table_pages, by_group<int>(pool_pages), positions});
+      DeviceLimits{columns, vocabulary, table_pages, by_group<int>(pool_pages), positions,
+                   has_draft_model});
 }
 
 py::list poll(DecodeThread& thread, double seconds) {
@@ -185,7 +189,7 @@ PYBIND11_MODULE(_service, module) {
 
   py::class_<mk::DecodeThread>(module, "DecodeThread")
       .def(py::init(&mk::start), "device"_a, "columns"_a, "vocabulary"_a, "table_pages"_a,
-           "pool_pages"_a, "positions"_a)
+           "pool_pages"_a, "positions"_a, "has_draft_model"_a)
       .def("resume", &mk::resume, "rows"_a, "stream"_a)
       .def("grant", &mk::grant, "row"_a, "pages"_a)
       .def("allow", &mk::allow, "row"_a, "mask"_a)

@@ -12,7 +12,7 @@ MAX_TOP_LOGPROBS: int
 MAX_SCORED_TOKENS: int
 
 _Tokens: TypeAlias = list[
-    tuple[int, int, float, tuple[tuple[int, float], ...], tuple[float, ...], int, int]
+    tuple[int, int, float, tuple[tuple[int, float], ...], tuple[float, ...], int, int, bool]
 ]
 
 class DecodeThread:
@@ -24,6 +24,7 @@ class DecodeThread:
         table_pages: int,
         pool_pages: Sequence[int],
         positions: int,
+        has_draft_model: bool,
     ) -> None: ...
     def resume(self, rows: Iterable[Row], stream: int) -> None: ...
     def grant(self, row: int, pages: PageTables) -> None: ...

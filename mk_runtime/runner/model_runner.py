@@ -16,6 +16,7 @@ from mk_runtime.decode.device import CudaDevice
 from mk_runtime.decode.eager import EagerDecoder
 from mk_runtime.decode.interface import Decoder, Row
 from mk_runtime.forward.model import Forward
+from mk_runtime.megakernel.drafting import Drafting
 from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.megakernel.tools.synthetic import first_experts
 from mk_runtime.models.checkpoint import load_weights
@@ -55,10 +56,13 @@ class ModelRunner:
         fp8, overrides = options.quantization == "fp8", options.json_model_override_args
         self.spec = spec = read_spec(Path(options.model_path), fp8, overrides)
         self._options, draft = options, _draft_spec(options, spec)
-        self.placement = place = choose_placement(options, spec)
+        self.placement = place = choose_placement(options, spec, draft)
         self.limits = choose_limits(options, spec, place)
         self._weights = self._load_weights(options)
         draft_weights = self._load_draft_weights(draft) if draft else None
+        self._drafting: Drafting | None = None
+        if draft_weights and place.backend == "megakernel":
+            self._drafting = Drafting.of(draft_weights)  # Before the pools take the free memory.
         memory = Memory.of(place.device)
         self.capacity = size_pools(options, spec, place, self.limits, memory, draft)
         if spec.delta_net:
@@ -78,11 +82,12 @@ class ModelRunner:
         self._log_pools("Host cache", self.host_capacity or ())
         self.forward = Forward(spec, self._weights, self._own_pools)
         self.megakernel: Megakernel | None = None
+        self.draft_kernel: Megakernel | None = None
 
     def start_decoder(self, context: int) -> Decoder:
         columns, positions = self.limits.columns, self.limits.positions
+        simulated = self._options.simulate_accept_length
         if self.placement.backend == "eager":
-            simulated = self._options.simulate_accept_length
             return EagerDecoder(self.forward, columns, positions, self.draft_model, simulated)
         from mk_runtime.decode.threaded import ThreadedDecoder  # Only it needs the compiled module.
 
@@ -97,7 +102,18 @@ class ModelRunner:
             max_positions=positions,
             allowed_experts=first_experts(self.spec, pool, self.placement.device) if pool else None,
         )
-        return ThreadedDecoder(CudaDevice(self.megakernel))
+        if model := self.draft_model:
+            self.draft_kernel = Megakernel(
+                model.pools.spec,
+                model.weights.model,
+                model.pools,
+                context,
+                columns,
+                max_positions=positions,
+                drafting=self._drafting,
+                page_tables=self.megakernel.page_tables,
+            )
+        return ThreadedDecoder(CudaDevice(self.megakernel, self.draft_kernel, simulated))
 
     def warm_up(self, context: int, check_kernel: bool) -> None:
         """Raises StartupError if the megakernel computes something else than the forward pass."""

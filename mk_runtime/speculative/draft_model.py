@@ -25,10 +25,10 @@ from mk_runtime.sizes import PAGE_TOKENS, pages_for
 class DraftModel:
     """It keeps nothing between calls but what the pages hold."""
 
-    def __init__(self, weights: DraftWeights, pools: KvPools) -> None:
+    def __init__(self, weights: DraftWeights, pools: KvPools, *, plain: bool = False) -> None:
         assert pools.last_hidden is not None
         self.weights, self.pools = weights, pools
-        self.forward = Forward(pools.spec, weights.model, pools)
+        self.forward = Forward(pools.spec, weights.model, pools, plain=plain)
         self._last_hidden = pools.last_hidden
 
     @torch.no_grad()

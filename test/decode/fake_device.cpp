@@ -11,6 +11,7 @@ MkDevice* open_fake(unsigned seed, int failing_step, int sliding) {
 }
 void close_fake(MkDevice* table) { delete &device(table); }
 int idle(MkDevice* table) { return device(table).idle(); }
+int first_row_kept(MkDevice* table) { return device(table).kept[0]; }
 int steps_run(MkDevice* table) { return device(table).steps_run; }
 int columns_run(MkDevice* table) { return device(table).columns_run; }
 int steps_queued_ahead(MkDevice* table) { return device(table).steps_queued_ahead; }

@@ -57,11 +57,14 @@ class Device {
                  entry<&Device::queue_forward>,
                  entry<&Device::queue_sampler>,
                  entry<&Device::await_step>,
+                 entry<&Device::queue_catch_up>,
                  entry<&Device::finish>};
 
   std::atomic<int> steps_run = 0;
   std::atomic<int> columns_run = 0;
   std::atomic<int> steps_queued_ahead = 0;  // Begun before the step in front was read.
+
+  std::array<uint8_t, kRows> kept{};  // As of the last catch-up.
 
   bool idle() {
     std::lock_guard lock(mutex_);
@@ -116,11 +119,13 @@ class Device {
     return nullptr;
   }
 
-  const char* queue_sampler(int slot, MkStep step) {
-    const int columns = step.rows * step.positions;
-    if (std::exchange(unsampled_, 0) != columns) return "a sampler had no forward pass";
+  const char* queue_sampler(int slot, MkStep step, int first_round, int end_round) {
+    if (unsampled_ != step.rows * step.positions) return "a sampler had no forward pass";
+    if (first_round != next_round_ || end_round <= first_round) return "rounds are out of order";
+    next_round_ = end_round % step.positions;
+    if (end_round == step.positions) unsampled_ = 0;
     if (tickets_.at(slot) != 0) return "a slot was used twice";
-    tickets_[slot] = enqueue([=, this] { run_step(slot, step); });
+    tickets_[slot] = enqueue([=, this] { run_rounds(slot, step, first_round, end_round); });
     return nullptr;
   }
 
@@ -129,12 +134,30 @@ class Device {
     return wait_for(std::exchange(tickets_.at(slot), 0));
   }
 
+  const char* queue_catch_up(const uint8_t* kept) {
+    std::copy_n(kept, kRows, this->kept.begin());
+    return nullptr;
+  }
+
   const char* finish() {
     return unsampled_ ? "the last forward pass had no sampler" : wait_for(enqueue([] {}));
   }
 
+  void run_rounds(int slot, MkStep step, int first_round, int end_round) {
+    if (first_round == 0) start_step(slot, step);
+    for (int round = first_round; round < end_round; ++round) {
+      for (int index = 0; index < std::ssize(rows_); ++index) {
+        if (rows_[index].position < 0 || round > accepted_[index]) continue;
+        MkResult& result = results_[slot][index + round * step.rows];
+        advance(index, rows_[index], result);
+        if (round < accepted_[index]) result.draft_token = result.token;
+      }
+    }
+  }
+
   // A row accepts a random part of its longest draft, all of which needs pages.
-  void run_step(int slot, MkStep step) {
+  void start_step(int slot, MkStep step) {
+    accepted_.fill(-1);
     if (steps_run++ == failing_step_) return fail("the planted fault");
     columns_run += step.rows * step.positions;
     if (step.rows < 1 || step.rows > std::ssize(rows_) || step.rows * step.positions > kRows)
@@ -144,11 +167,10 @@ class Device {
       MkRow& row = rows_[index];
       if (row.position < 0) continue;
       if (index >= step.rows) return fail("a live row was left out");
-      const int draft = step.drafts[index], accepted = random_() % (draft + 1);
-      if (draft >= step.positions || (row.masked && draft > 0)) return fail("a draft is too long");
+      const int draft = step.drafts[index];
+      if (draft >= step.positions) return fail("a draft is too long");
       page(0, index, std::min(row.position + draft, row.end_position - 1));
-      for (int draft_index = 0; draft_index <= accepted && row.position >= 0; ++draft_index)
-        advance(index, row, results_[slot][index + draft_index * step.rows]);
+      accepted_[index] = random_() % (draft + 1);
     }
   }
 
@@ -226,6 +248,7 @@ class Device {
   const int failing_step_;
   const bool sliding_;
   std::vector<MkRow> rows_;
+  std::array<int, kRows> accepted_{};
   std::array<std::vector<MkTokenPenalty>, kRows> token_penalties_;
   std::array<std::array<uint32_t, kMaskWords>, kRows> masks_{};
   std::array<std::array<std::vector<int32_t>, kRows>, mk::kMaxCacheGroups> tables_;
@@ -234,6 +257,7 @@ class Device {
   // The caller's own.
   std::array<int, mk::kStepsInFlight> tickets_{};
   int unsampled_ = 0;
+  int next_round_ = 0;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -8,8 +8,12 @@
 namespace {
 
 constexpr int kPoolPages = 1000;
-constexpr mk::DeviceLimits kLimits{
-    fake::kRows, fake::kVocabulary, fake::kTablePages, {kPoolPages, kPoolPages}, 4};
+
+// With a draft model, masked rows draft too.
+mk::DeviceLimits limits(bool has_draft_model) {
+  return {fake::kRows, fake::kVocabulary, fake::kTablePages, {kPoolPages, kPoolPages},
+          4,           has_draft_model};
+}
 
 class Schedule {
  public:
@@ -18,7 +22,7 @@ class Schedule {
         random_(seed),
         failing_step_(seed % 4 == 0 ? below(100) : -1),
         device_(seed, failing_step_, true),
-        thread_(device_.table, kLimits) {}
+        thread_(device_.table, limits(seed % 2)) {}
 
   // It ends with the thread running, so that closing a busy thread is covered too.
   long run() {

@@ -78,7 +78,7 @@ def test_an_unusable_cache_folder_names_its_setting(build):
         build()
 
 
-def test_the_kernel_and_the_sampler_are_keyed_on_none_of_each_others_sources():
+def test_the_kernel_and_the_sampler_are_keyed_on_only_what_they_include():
     def files(source):
         return {entry.split()[0] for entry in jit._source_digests(jit.SOURCES / source, [])}
 
@@ -86,4 +86,5 @@ def test_the_kernel_and_the_sampler_are_keyed_on_none_of_each_others_sources():
         return {file.name for file in (jit.SOURCES / folder).rglob("*.cu*")}
 
     assert files("kernel/launcher.cu") == names("kernel") | {"forward.h"}
-    assert files("sampler/device.cu") == names("sampler") | {"forward.h", "device.h"}
+    primitives = {"lanes.cuh", "ptx.cuh"}
+    assert files("sampler/device.cu") == names("sampler") | primitives | {"forward.h", "device.h"}

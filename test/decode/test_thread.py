@@ -35,11 +35,11 @@ def next_token(token, position, full_page, sliding_page):
 
 
 class FakeDevice:
-    def __init__(self, library, seed=0, failing_step=-1, sliding=True, positions=1):
+    def __init__(self, library, seed=0, failing_step=-1, sliding=True, positions=1, model=False):
         self.library = library
         self.address = library.open_fake(seed, failing_step, sliding)
         pages = [POOL_PAGES] * (1 + sliding)
-        self.limits = DeviceLimits(8, VOCABULARY, TABLE_PAGES, pages, positions)
+        self.limits = DeviceLimits(8, VOCABULARY, TABLE_PAGES, pages, positions, model)
         self.closed = 0
 
     def current_stream(self):
@@ -141,6 +141,32 @@ def test_the_batch_waits_for_a_mask_but_park_does_not(start):
     assert device.ask("idle")
 
 
+@pytest.mark.parametrize("model", [False, True])
+def test_with_a_draft_model_a_masked_row_gets_a_mask_for_each_token_of_a_draft(start, model):
+    decoder, _ = start(positions=4, model=model)
+    decoder.resume([replace(row(remaining=VOCABULARY, masked=True), history=array("q", [1]))])
+    decoder.limit_draft(0, 3)
+    drawn = []
+    for token in range(VOCABULARY):
+        decoder.allow(0, only(token))
+        drawn += [sampled for _, sampled in collect(decoder, 1)]
+    assert tokens(drawn) == list(range(VOCABULARY))
+    assert max(sampled.draft_index for sampled in drawn) == (3 if model else 0)
+
+
+@pytest.mark.parametrize("masks", range(1, 9))
+def test_a_draft_model_catches_up_with_no_token_that_lacked_its_mask(start, masks):
+    decoder, device = start(positions=4, model=True, seed=masks)
+    decoder.resume([replace(row(remaining=60, masked=True), history=array("q", [1]))])
+    decoder.limit_draft(0, 3)
+    for _ in range(masks):
+        decoder.allow(0, None)
+        [(_, last)] = collect(decoder, 1)
+    assert decoder.poll(0.02) + decoder.park() == []
+    is_mid_step = last.draft_token == last.token
+    assert device.ask("first_row_kept") == (last.draft_index + 1 if is_mid_step else 0)
+
+
 def test_a_bad_mask_changes_nothing(start):
     decoder, _ = start()
     decoder.resume([row(masked=True), row(masked=True), row()])
@@ -220,6 +246,7 @@ def test_a_row_runs_to_the_last_position_and_spare_pages_are_dropped(start):
         ([row(), row(pages=[[1], [POOL_PAGES]])], "Row 1 has a page"),
         ([row(pages=[[-1], [1]])], "page"),
         ([row()] * 9, "widest"),
+        ([replace(row(position=1), uses_draft_model=True)], "draft model"),
     ],
 )
 def test_a_bad_batch_is_refused_before_the_device_sees_it(start, rows, cause):

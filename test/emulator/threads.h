@@ -130,14 +130,16 @@ inline void land_some_copies() {
 }
 
 // All blocks are resident at once. Shared memory starts as NaNs.
-inline void launch(dim3 grid, dim3 block, size_t bytes, std::function<void()> body) {
+inline void launch(dim3 grid, dim3 block, size_t bytes, std::function<void()> body,
+                   dim3 first = {0, 0}) {
   gridDim = grid, blockDim = block, kernel = body;
   const int each = block.x / kLanes;
   std::vector<Block> blocks(grid.x * grid.y);
   std::vector<Warp> all(blocks.size() * each);
   std::vector<Warp*> live;
   for (size_t i = 0; i < blocks.size(); ++i)
-    blocks[i] = {dim3(i % grid.x, i / grid.x), std::vector<char>(bytes + 1024, -1)};
+    blocks[i] = {dim3(first.x + i % grid.x, first.y + i / grid.x),
+                 std::vector<char>(bytes + 1024, -1)};
   for (size_t i = 0; i < all.size(); ++i)
     live.push_back(&(all[i] = {&blocks[i / each], int(i % each), 0, kLanes}));
   const auto memory = std::make_unique_for_overwrite<char[]>(all.size() * kLanes * kStackBytes);

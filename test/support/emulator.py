@@ -58,7 +58,7 @@ def emulated_gpu(sms, batch_sizes=kernel_module.BATCH_SIZES):
         mock.patch.object(kernel_module, "BATCH_SIZES", batch_sizes),
         mock.patch("torch.cuda.Stream"),
         mock.patch("torch.cuda.synchronize"),
-        mock.patch("torch.cuda.current_stream", lambda _: SimpleNamespace(cuda_stream=None)),
+        mock.patch("torch.cuda.current_stream", lambda _: SimpleNamespace(cuda_stream=0)),
     ):
         yield
 
