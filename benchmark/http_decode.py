@@ -31,6 +31,7 @@ RECORD = {
     "required": ["name", "age", "tags"],
 }
 ENDLESS_RECORDS = {"type": "array", "items": RECORD, "minItems": 1000}
+SIMULATIONS = ["simulated_accept_length", "simulated_expert_pool"]
 
 
 class BenchmarkError(Exception):
@@ -182,6 +183,7 @@ async def run(args: argparse.Namespace) -> dict[str, Any]:
         rows = []
         for case in args.cases:
             row: dict[str, Any] = {"case": case.name, "batch": len(case.contexts)}
+            row |= {name: server[name] for name in SIMULATIONS if server.get(name)}
             try:
                 before = await server_info(session)
                 row |= await measure(session, request, ids, case, args.steps)
