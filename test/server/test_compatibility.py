@@ -22,6 +22,7 @@ FLAG_VALUES = {
     "--log-level-http": "info", "--preferred-sampling-params": "{}", "--quantization": "fp8",
     "--speculative-algorithm": "NGRAM",
 }  # fmt: skip
+EAGLE = ["--speculative-algorithm=EAGLE", "--speculative-draft-model-path=org/head"]
 # A value of the field's own type that does not switch it off. The others get 2.
 VALUES = {
     "custom_labels": {"a": "b"}, "custom_params": {"a": 1}, "external_trace_header": {"a": "b"},
@@ -67,7 +68,8 @@ def test_flags(capsys, tmp_path):
         default = action.default if type(action.default) in (int, float, str) else 1
         word = flag if action.nargs == 0 else f"{flag}={values.get(flag, default)}"
         try:
-            parse_flags(["--model-path", "org/model", word])
+            needed = EAGLE if re.match("--speculative-(draft-model|eagle|num-steps)", flag) else []
+            parse_flags(["--model-path", "org/model", *needed, word])
         except StartupError as error:
             if str(error).startswith(f"This server does not support {flag} ("):
                 return "refused"
