@@ -5,7 +5,7 @@ import contextlib
 import io
 import json
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from benchmark.agent_client import BenchmarkError, Client
 from benchmark.conversations import Json
@@ -24,7 +24,7 @@ class Stresses:
         self._scale = scale
         self._rng = random.Random(seed)
 
-    def each(self) -> list[Callable[[], Awaitable[None]]]:
+    def each(self) -> Sequence[Callable[[], Awaitable[None]]]:
         of_ids = [self.long_twins, self.too_many_values, self.half_a_body, self.probe_in_a_pause]
         of_text = [self.emoji, self.new_tools, self.too_many_tools, self.long_logprobs]
         return of_ids + ([*of_text, self.abandoned_grammars] if self._scale.has_text else [])
