@@ -19,7 +19,7 @@ from benchmark.cases import TABLE, Case, parse_cases
 from mk_runtime.errors import StartupError
 from mk_runtime.models.bandwidth import BANDWIDTH, step_bytes, uniform_distinct_experts
 from mk_runtime.models.config import read_spec
-from mk_runtime.models.loader.hub import model_folder
+from mk_runtime.models.hub import model_folder
 from mk_runtime.models.spec import ModelSpec
 
 SETTLING_TOKENS = 16

@@ -22,7 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from mk_frontend.direct import open_direct
 from mk_runtime.errors import StartupError
 from mk_runtime.models.config import read_config, read_spec, with_overrides
-from mk_runtime.models.loader.hub import model_folder
+from mk_runtime.models.hub import model_folder
 from mk_runtime.models.loader.memory import free_bytes, weight_bytes
 from mk_runtime.models.spec import ModelSpec
 

@@ -19,7 +19,7 @@ from mk_runtime.forward.attention.flashinfer_build import configure_flashinfer
 from mk_runtime.jit import check_compilers
 from mk_runtime.models.config import eos_token_ids, read_spec
 from mk_runtime.models.drafts.config import DRAFT_FLAG, read_draft_spec
-from mk_runtime.models.loader.hub import model_folder
+from mk_runtime.models.hub import model_folder
 from mk_runtime.models.loader.shards import stored_tensors
 from mk_runtime.models.spec import ModelSpec
 

@@ -10,7 +10,7 @@ from mk_runtime.forward.attention import plain
 from mk_runtime.forward.model import Forward
 from mk_runtime.models.checkpoint import load_weights
 from mk_runtime.models.config import read_spec
-from mk_runtime.models.loader.hub import model_folder
+from mk_runtime.models.hub import model_folder
 from mk_runtime.sampling.logprobs import score_tokens
 from mk_runtime.sampling.params import Sampling
 from support.checkpoints import (

@@ -19,7 +19,7 @@ from mk_frontend.grammar.matcher import GrammarConstraint
 from mk_frontend.grammar.sandbox import JobFailed, Sandbox
 from mk_frontend.grammar.thinking import Thinking
 from mk_frontend.messages import Generate, Rejected, Stopped
-from mk_runtime.models.loader.hub import model_folder
+from mk_runtime.models.hub import model_folder
 from support.servers import wait_until
 
 VOCABULARY, EOS = 49_152, 2

@@ -202,7 +202,7 @@ def test_the_early_checks_import_nothing_slow():
     script = f"""
 import sys
 from mk_runtime.models import config
-from mk_runtime.models.loader import hub
+from mk_runtime.models import hub
 from mk_runtime.models.loader import shards
 folder = hub.model_folder({str(small_checkpoint())!r}, weights=True)
 config.read_spec(folder), shards.stored_tensors(folder)

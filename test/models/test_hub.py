@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from mk_runtime.errors import StartupError
-from mk_runtime.models.loader.hub import model_folder
+from mk_runtime.models.hub import model_folder
 from support.checkpoints import small_checkpoint
 
 COMMIT = "c" * 40
@@ -78,7 +78,7 @@ def fetch(hub, tmp_path):
         environment["HF_ENDPOINT"] = f"http://127.0.0.1:{hub.server_port}"
         environment["HF_HOME"] = str(tmp_path)
         script = f"""
-from mk_runtime.models.loader import hub
+from mk_runtime.models import hub
 from mk_runtime.models.loader import shards
 try:
     folder = hub.model_folder({name!r}, weights={weights}, download_dir={download_dir!r})

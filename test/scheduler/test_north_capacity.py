@@ -54,7 +54,7 @@ class Server:
         pacer = PrefillPacer(PrefillCost(NORTH), 8192, lambda: self.now)
         self.scheduler = Scheduler(self.cache, self, self, pacer, 500_000, self.send, None, 32)
 
-    def run(self, slices):
+    def run(self, slices, halfway):
         self.now += 0.001
         for part in slices:
             if part.is_last:

@@ -1,6 +1,6 @@
 import pytest
 
-from mk_runtime.models.loader.hub import model_folder
+from mk_runtime.models.hub import model_folder
 from support.servers import serving
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
