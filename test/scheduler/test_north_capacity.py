@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -82,7 +83,8 @@ class Server:
             self.scheduler.submit(Generate(str(row), prompt, new_tokens))
         while not self.scheduler.idle:
             self.scheduler.step()
-        return [self.outputs[str(row)][-1] for row in range(len(prompts))]
+        answers = [self.outputs.pop(str(row)) for row in range(len(prompts))]
+        return [replace(each[-1], tokens=[t for o in each for t in o.tokens]) for each in answers]
 
 
 def random_prompts(count, length, seed=0):

@@ -1,1 +1,1 @@
-"""The steps of loading a checkpoint: the hub, shards, tensor names and memory."""
+"""The steps of loading a checkpoint: shards, tensor names and memory."""
