@@ -23,6 +23,7 @@ from support.scripted_link import serve
 
 pytestmark = pytest.mark.slow
 
+ON_GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.nvcc])
 VOCABULARY = 32
 """So that a mask is one word, and a random head is sometimes right."""
 
@@ -35,7 +36,7 @@ def target():
     return small_checkpoint(**sizes, num_experts_per_tok=8)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.nvcc])])
+@pytest.fixture(params=["cpu", ON_GPU])
 def options(request, target):
     chosen = eagle(target, dtype="bfloat16", max_running_requests=2, decode_backend="megakernel")
     with emulated_server(4, [8]) if request.param == "cpu" else contextlib.nullcontext():
@@ -148,3 +149,13 @@ def test_answers_with_a_grammar_penalties_and_copies(options, target, watch):
         expected = rows[range(len(rows)), output.tokens]
         found = torch.tensor([each.logprob for each in output.logprobs])
         assert (found - expected).abs().max() < 0.15 / (request.temperature or 1)
+
+
+@pytest.mark.parametrize("options", [ON_GPU], indirect=True)
+def test_start_up_checks_the_kernel_and_times_the_cycle(options, caplog):
+    caplog.set_level("INFO")
+    options = replace(options, skip_kernel_check=False, context_length=128)
+    outputs = serve(options, [[Generate("one", prompt(9, 7, VOCABULARY), 3)]]).outputs
+    assert "The megakernel agrees with the forward pass" in caplog.text
+    assert "Drafting up to 3 tokens with the draft model too." in caplog.text
+    assert len(outputs["one"].tokens) == 3
