@@ -57,6 +57,7 @@ def new_head(target: Any) -> EagleHead:
     return EagleHead(FORMAT | config | {"intermediate_size": 2 * config["hidden_size"]})
 
 
+@torch.enable_grad()
 def train(head: EagleHead, target: Any, data: list[tuple[Tensor, Tensor]], steps: int) -> None:
     """Matches the target's next hidden state, and its distribution over the data's tokens."""
     tokens, hidden = (torch.stack(part) for part in zip(*data, strict=True))
