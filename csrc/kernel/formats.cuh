@@ -2,6 +2,8 @@
 // them and the staged inputs into the operands of an mma.
 #pragma once
 
+#include <type_traits>
+
 #include "kernel/roles.cuh"
 
 namespace mk::matmul {
@@ -9,10 +11,12 @@ namespace mk::matmul {
 constexpr int kBlock = 32;  // warps take turns along the depth in blocks of this many values
 constexpr int kBlockStride = kConsumerWarps * kBlock;
 
+enum class Scales { kNone, kOfRows, kOfBlocks };
+
 // A slot for each tile.
 struct Bf16 {
   static constexpr int kValueBytes = 2;
-  static constexpr bool kScaled = false;
+  static constexpr Scales kScales = Scales::kNone;
 
   static MK_DEVICE void stream_pair(Producer& producer, const CUtensorMap& map, int2 lines,
                                     int tile_bytes, bool lone) {
@@ -56,17 +60,19 @@ struct Bf16 {
 // Both tiles share a slot, which keeps the slots as full as in BF16.
 struct Fp8 {
   static constexpr int kValueBytes = 1;
-  static constexpr bool kScaled = true;
+  static constexpr Scales kScales = Scales::kOfRows;
   // The operands lack this factor, and the rows' scales make up for it. Sums then have a
   // resolution of 2^-29 stored units, and a scale must be below 256.
   static constexpr float kGain = 0x1p120f;
 
+  template <class Beside = Producer::Nothing>
   static MK_DEVICE void stream_pair(Producer& producer, const CUtensorMap& map, int2 lines,
-                                    int tile_bytes, bool lone) {
-    producer.fill_slot(lone ? tile_bytes : 2 * tile_bytes, [&](int slot, Barrier& landed) {
+                                    int tile_bytes, bool lone, Beside beside = {}) {
+    const auto copy = [&](int slot, Barrier& landed) {
       ptx::copy_box(ring_slot(slot), map, {0, 0, lines.x}, landed);
       if (!lone) ptx::copy_box(ring_slot(slot) + kSlotBytes / 2, map, {0, 0, lines.y}, landed);
-    });
+    };
+    producer.fill_slot(lone ? tile_bytes : 2 * tile_bytes, copy, beside);
   }
 
   static MK_DEVICE int column_of_lane() { return lane_id() / 4; }
@@ -104,5 +110,49 @@ struct Fp8 {
 
   MK_DEVICE void release(Consumer& consumer) const { consumer.release_slots(slot, slot); }
 };
+
+// A scale for each square of 128 rows and 128 values, which is one for each line of a tile. A long
+// row has too many for a job to hold, so they come with the slot. They multiply the weights, in
+// BF16, since 32 columns leave no registers for the sums of a single line.
+struct Fp8Blocks : Fp8 {
+  static constexpr Scales kScales = Scales::kOfBlocks;
+  static constexpr unsigned kSide = kLineBytes;
+
+  // A lane copies one scale. The tiles start at `rows`, and the slot at line `first` of each row.
+  static MK_DEVICE auto scale_copier(const Matrix& weights, int2 rows, int first, bool lone) {
+    const int tile = lane_id() / kChunkLines, line = lane_id() % kChunkLines;
+    const unsigned block_row = unsigned(tile ? rows.y : rows.x) / kSide;
+    const float* from = weights.scales + block_row * (weights.depth / kSide) + first + line;
+    const bool present = tile < 2 - lone && line * kSide < weights.chunk;
+    return [=](int slot, Barrier& landed) {
+      float2& both = shared().block_scales[slot][line];
+      if (present) ptx::copy_4_bytes(tile ? &both.y : &both.x, from, landed);
+      __syncwarp();
+    };
+  }
+
+  using Fp8::Fp8;
+
+  template <int kBlocks, class Loaded, class Use>
+  MK_DEVICE void for_each_operand(int warp, Loaded loaded, Use use) const {
+    // Lane i keeps both tiles' scales for the warp's block i.
+    const unsigned line = (lane_id() % kBlocks * kBlockStride + warp * kBlock) / kSide;
+    const float2 both = shared().block_scales[slot.index][line];
+    const unsigned own = ptx::pack_bf16(both.x * kGain, both.y * kGain);
+    unsigned upper, lower;
+    Fp8::for_each_operand<kBlocks>(warp, loaded, [&](int block, int half, uint4 operand) {
+      if (half == 0) {
+        const unsigned scales = from_lane(own, block);
+        upper = __byte_perm(scales, 0, 0x1010), lower = __byte_perm(scales, 0, 0x3232);
+      }
+      use(block, half,
+          uint4{ptx::multiply_bf16(operand.x, upper), ptx::multiply_bf16(operand.y, lower),
+                ptx::multiply_bf16(operand.z, upper), ptx::multiply_bf16(operand.w, lower)});
+    });
+  }
+};
+
+// A model's FP8 matrices all have the same kind of scales.
+using Quantised = std::conditional_t<kBlockScales, Fp8Blocks, Fp8>;
 
 }  // namespace mk::matmul

@@ -8,6 +8,7 @@
 namespace mk {
 
 constexpr int kNoLayer = -1, kDense = -1;
+constexpr bool kRowScales = kHasFp8 && !kBlockScales;
 
 // Multiplies up to kMaxTiles tiles of 8 weight rows by the job's columns.
 struct Product {
@@ -64,7 +65,7 @@ struct Job {
   // One for each lane; the operation gives them their meaning. In a draft model, a product has a
   // second for each lane, with the biases of its two rows.
   unsigned words[kDrafter ? 64 : 32];
-  alignas(16) float row_scales[kHasFp8 ? kMaxTiles : 1][kTileRows];  // of FP8 weights
+  alignas(16) float row_scales[kRowScales ? kMaxTiles : 1][kTileRows];  // of FP8 weights
 };
 
 MK_DEVICE bool is_product(Op op) { return op >= Op::kQkv; }

@@ -63,16 +63,21 @@ MK_DEVICE void stream_as(Producer& producer, const Job& job) {
 #pragma unroll 1
     do {
       const int2 rows = *reinterpret_cast<const int2*>(job.tile_rows + tile);
-      Format::stream_pair(producer, map,
-                          {int(line + rows.x * row_lines), int(line + rows.y * row_lines)},
-                          kTileRows * chunk_lines * kLineBytes, tile + 1 == tiles);
+      const int2 lines{int(line + rows.x * row_lines), int(line + rows.y * row_lines)};
+      const int tile_bytes = kTileRows * chunk_lines * kLineBytes;
+      const bool lone = tile + 1 == tiles;
+      if constexpr (Format::kScales == Scales::kOfBlocks)
+        Format::stream_pair(producer, map, lines, tile_bytes, lone,
+                            Format::scale_copier(weights, rows, line - weights.first_line, lone));
+      else
+        Format::stream_pair(producer, map, lines, tile_bytes, lone);
     } while ((tile += 2) < tiles);
   } while ((line += chunk_lines) != weights.first_line + row_lines);
 }
 
 MK_DEVICE void stream(Producer& producer, const Job& job) {
   if (is_fp8(job.product.weights))
-    stream_as<Fp8>(producer, job);
+    stream_as<Quantised>(producer, job);
   else
     stream_as<Bf16>(producer, job);
 }
@@ -188,7 +193,7 @@ MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
 // number of blocks that the model's matrices can give a warp.
 template <class Format, int kBlocks = kMaxChunk / kBlockStride>
 MK_DEVICE void multiply_blocks(Consumer& consumer, TileSums& sums, int blocks) {
-  constexpr unsigned kCounts = Format::kScaled ? kFp8BlockCounts : kBf16BlockCounts;
+  constexpr unsigned kCounts = Format::kValueBytes == 1 ? kFp8BlockCounts : kBf16BlockCounts;
   constexpr bool kOccurs = kCounts >> kBlocks & 1, kHasFewer = kCounts % (1 << kBlocks);
   if constexpr (kOccurs)
     if (!kHasFewer || blocks == kBlocks) return multiply<Format, kBlocks>(consumer, sums);
@@ -205,12 +210,12 @@ MK_DEVICE void accumulate(Consumer& consumer, TileSums& sums, bool carried) {
   const int blocks =
       (unsigned(job.product.weights.chunk) / kBlock + kConsumerWarps - 1 - consumer.warp) /
       kConsumerWarps;
-  if constexpr (Format::kScaled)
+  if constexpr (Format::kScales == Scales::kOfRows)
     if (carried)
       scale_rows(sums, job, kOwnedPairs,
                  [](float scale) { return ptx::reciprocal(scale) * (1 / Format::kGain); });
   multiply_blocks<Format>(consumer, sums, blocks);
-  if constexpr (Format::kScaled)
+  if constexpr (Format::kScales == Scales::kOfRows)
     scale_rows(sums, job, carries ? kOwnedPairs : kTilePairs,
                [](float scale) { return scale * Format::kGain; });
 }
@@ -259,7 +264,7 @@ MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
     const bool carries = kExperts > 1 && consumer.job().carries;
     columns |= columns_of(consumer.job());
     if (is_fp8(consumer.job().product.weights))
-      accumulate<Fp8>(consumer, sums, carried);
+      accumulate<Quantised>(consumer, sums, carried);
     else
       accumulate<Bf16>(consumer, sums, carried);
     if (!carries) break;

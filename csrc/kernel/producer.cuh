@@ -21,9 +21,14 @@ struct Producer {
   Range upcoming_lines{};  // of the weights, to prefetch while the ring is full
   uint64_t ring_full_cycles = 0;
 
-  // `copy` runs on one lane, and starts copies of `bytes` in all.
-  template <class Copy>
-  MK_DEVICE void fill_slot(int bytes, Copy copy) {
+  struct Nothing {
+    MK_DEVICE void operator()(int, Barrier&) const {}
+  };
+
+  // `copy` runs on one lane, and starts copies of `bytes` in all. Before it, `beside` runs on every
+  // lane, and may start copies that hold the barrier open by themselves.
+  template <class Copy, class Beside = Nothing>
+  MK_DEVICE void fill_slot(int bytes, Copy copy, Beside beside = {}) {
     in_flight.spend(next.index, bytes, is_ahead() ? kBytesInFlightWhenAhead : kBytesInFlight,
                     shared().slot_full);
     const bool timed = kTimeline && ring_is_full();
@@ -31,6 +36,7 @@ struct Producer {
     if (kPrefetches) prefetch_while_full();
     next.await_freed(shared().slot_free);
     if (timed) ring_full_cycles += timeline::now();
+    beside(next.index, shared().slot_full[next.index]);
     if (ptx::elect_one()) {
       Barrier& landed = shared().slot_full[next.index];
       ptx::arrive_expecting(landed, bytes);

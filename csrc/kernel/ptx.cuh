@@ -149,10 +149,18 @@ MK_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed)
       : "memory");
 }
 
-// For one lane. It holds the barrier's phase open until the bytes have landed.
+// These two are for one lane. They hold the barrier's phase open until the bytes have landed.
 MK_DEVICE void copy_16_bytes(void* to, const void* from, Barrier& landed) {
   asm volatile(
       "cp.async.cg.shared.global [%0], [%1], 16; cp.async.mbarrier.arrive.shared::cta.b64 [%2];" ::
+          "r"(address(to)),
+      "l"(from), "r"(address(&landed))
+      : "memory");
+}
+
+MK_DEVICE void copy_4_bytes(void* to, const void* from, Barrier& landed) {
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 4; cp.async.mbarrier.arrive.shared::cta.b64 [%2];" ::
           "r"(address(to)),
       "l"(from), "r"(address(&landed))
       : "memory");
@@ -202,6 +210,13 @@ MK_DEVICE uint2 shift_fp8_to_bf16(unsigned four) {
     return pair << 4 & 0x87f087f0;
   };
   return {widen(0x9180), widen(0xb3a2)};
+}
+
+// Of two pairs. It keeps subnormal values, which `shift_fp8_to_bf16` makes.
+MK_DEVICE unsigned multiply_bf16(unsigned a, unsigned b) {
+  unsigned products;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(products) : "r"(a), "r"(b));
+  return products;
 }
 
 MK_DEVICE uint2 widen_fp8_to_fp16(unsigned four) {

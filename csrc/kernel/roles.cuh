@@ -35,7 +35,7 @@ struct Planner {
     if constexpr (kDrafter) load_biases(job);
     planned.stamp(step, task_index);
     warp_arrive(shared().job_planned[next.index]);
-    if (kHasFp8) fetch_scales(job, shared().job_scaled[next.index]);
+    if (kRowScales) fetch_scales(job, shared().job_scaled[next.index]);
     next.advance();
   }
 
@@ -114,7 +114,7 @@ struct Consumer {
   MK_DEVICE const Job& job() const { return shared().jobs[jobs.index]; }
 
   MK_DEVICE void await_job() const {
-    jobs.await_filled(kHasFp8 ? shared().job_scaled : shared().job_planned);
+    jobs.await_filled(kRowScales ? shared().job_scaled : shared().job_planned);
   }
 
   MK_DEVICE void next_job() {

@@ -9,6 +9,7 @@ constexpr int kConsumerWarps = 8;
 enum Role { kPlanner = kConsumerWarps, kProducer, kStager, kStorer, kWarps };
 
 constexpr int kSlotBytes = kTileRows * kMaxChunk * sizeof(bf16);
+constexpr int kChunkLines = kMaxChunk / 128;  // in FP8
 // The padding spreads any 8 successive rows of the staging area over all banks.
 constexpr int kRowBytes = kMaxChunk * sizeof(bf16) + 16;
 
@@ -47,6 +48,8 @@ struct Workspace {
 
   Fault* faults;
   int timeout_ticks;
+
+  float2 block_scales[kBlockScales ? kMostSlots : 1][kChunkLines];  // of a slot's two tiles
 };
 
 constexpr int kSlots = (kSharedBytes - sizeof(Workspace)) / kSlotBytes;

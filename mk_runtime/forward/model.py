@@ -1,6 +1,7 @@
 """The layer-by-layer forward pass: every prefill, and decoding where the megakernel cannot."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from functools import cache
 
 import torch
@@ -45,6 +46,7 @@ class Forward:
         }
         dtype = weights.embedding.dtype
         self._ops = choose_ops(spec, dtype, self.device, plain)
+        self._given_weights = weights
         self._weights: Weights = self._ops.prepared(weights)
         self._attention = choose_attention(pools.groups, dtype, self.device, plain)
         self._kv_scales = {
@@ -59,6 +61,12 @@ class Forward:
         if pools.states:
             ops = choose_delta_net_ops(pools.states.mixer, dtype, self.device, plain)
             self._delta_net = DeltaNetLayers(spec, pools.states, ops)
+
+    def with_unrounded_inputs(self) -> "Forward":
+        """Widens matrices with block scales, as the megakernel does. That is much slower."""
+        other = copy(self)
+        other._weights = self._given_weights
+        return other
 
     @torch.no_grad()
     def hidden(

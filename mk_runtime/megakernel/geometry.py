@@ -54,6 +54,12 @@ class Geometry:
     def fp8_head(self) -> bool:
         return self.is_drafter and has_fp8_head(self.spec.hidden_size)
 
+    @cached_property
+    def scale_blocks(self) -> set[int]:
+        """The `scale_block` of each FP8 matrix, which is 0 with a scale for each row."""
+        formats = (each for layer in self.spec.layers for each in layer.formats.values())
+        return {each.scale_block for each in formats} | ({0} if self.fp8_head else set())
+
     @property
     def attention(self) -> Attention:
         """The kernel is built for one shape of heads. Only the window and RoPE vary by layer."""

@@ -37,6 +37,7 @@ def why_shape_unsupported(geometry: Geometry) -> str | None:
         "softmax routing that is not renormalised": any(
             mlp.scoring == "softmax" and not mlp.renormalise for mlp in routers
         ),
+        "FP8 with both row scales and block scales": len(geometry.scale_blocks) > 1,
         "expert layers that differ from each other": len(routers) > 1,
         "more than 256 experts, or more than 32 a token": (
             geometry.expert_count > 256 or geometry.top_k > 32
@@ -64,6 +65,5 @@ def _missing_operations(spec: ModelSpec) -> list[str]:
         "partial RoPE": turned < mixer.head_size,
         "norms of 1 + w": spec.centred_norms,
         "a shared expert": any("shared_down" in spec.matrices(layer) for layer in layers),
-        "block-scaled FP8": any(f.scale_block for each in layers for f in each.formats.values()),
     }
     return [name for name, is_used in used.items() if is_used]

@@ -40,6 +40,10 @@ class Matrix:
     def __iter__(self) -> Iterator[Self]:
         return map(self.__getitem__, range(len(self.values)))
 
+    def pick(self, rows: slice | Tensor) -> "Matrix":
+        """Any rows, for reading only: a format that cannot be cut there returns a copy."""
+        return self[rows]
+
     def rows(self) -> Self:
         return self._map(lambda tensor: tensor.view(-1, tensor.shape[-1]))
 

@@ -41,7 +41,7 @@ class Difference:
 
 def check_builds(kernel: Megakernel, forward: Forward, context: int) -> list[Difference]:
     """Raises StartupError. It uses the pools' first pages, and leaves them zero."""
-    check, differences = _Check(kernel, forward, context), []
+    check, differences = _Check(kernel, forward.with_unrounded_inputs(), context), []
     for columns in (min(n, kernel.max_columns) for n in BATCH_SIZES if n // 2 < kernel.max_columns):
         for positions in {1, min(kernel.max_positions, columns)}:
             attempts = (check.step(columns // positions, positions) for _ in range(ATTEMPTS))

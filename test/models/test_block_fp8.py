@@ -107,6 +107,8 @@ def test_a_matrix_that_ends_within_a_block_is_refused(sizes):
         spec_from_config(QWEN | sizes | {"quantization_config": BLOCK_SCHEME})
 
 
-def test_the_megakernel_names_the_format_that_it_lacks():
+def test_the_megakernel_takes_one_kind_of_scales():
     spec = spec_from_config(QWEN | {"quantization_config": BLOCK_SCHEME})
-    assert why_shape_unsupported(Geometry(spec, 132)) == "it does not run block-scaled FP8"
+    assert why_shape_unsupported(Geometry(spec, 132)) is None
+    with_row_scales = Geometry(spec, 132, is_drafter=True)
+    assert "both row scales and block scales" in why_shape_unsupported(with_row_scales)

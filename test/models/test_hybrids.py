@@ -78,7 +78,7 @@ def test_the_megakernel_names_every_operation_that_it_lacks():
     spec = spec_from_config(EXPERTS | {"quantization_config": BLOCK_SCHEME})
     assert why_shape_unsupported(Geometry(spec, 132)) == (
         "it does not run Gated DeltaNet, gated attention, partial RoPE, norms of 1 + w, "
-        "a shared expert, block-scaled FP8"
+        "a shared expert"
     )
 
 

@@ -14,7 +14,7 @@ from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.models.loader.tensor_names import named_places
 from mk_runtime.models.quantization.fp8_rows import FP8
 from mk_runtime.sizes import PAGE_TOKENS
-from support.paged import NORTH, fp8_scheme, real_config
+from support.paged import BLOCK_SCHEME, NORTH, fp8_scheme, real_config
 
 # cuDNN would compile its attention anew for every length.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -51,6 +51,13 @@ SMALL_SEQUENTIAL = real_config("qwen3-30b-a3b") | {
     "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256},
     "quantization_config": fp8_scheme(ignore=["lm_head", "re:model.layers.1.*down_proj"]),
 }
+# Chunks of one, five and six lines. An owner's rows cross the edge of a block.
+SMALL_BLOCKS = SMALL_SEQUENTIAL | {
+    "hidden_size": 640,
+    "intermediate_size": 2304,
+    "num_experts": 8,
+    "quantization_config": BLOCK_SCHEME | {"ignored_layers": ["layers.1.self_attn.o_proj"]},
+}
 SMOLLM2 = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 SMOLLM2 |= {
     "num_attention_heads": 9,
@@ -66,6 +73,18 @@ OTHERS = {
     "smollm2": real_config("llama-3.2-1b") | SMOLLM2 | {"num_hidden_layers": 3},
     "small-sequential": SMALL_SEQUENTIAL,
 }
+OTHERS |= {
+    f"{name}-fp8": OTHERS[name] | {"quantization_config": BLOCK_SCHEME}
+    for name in ("qwen3-30b-a3b", "qwen3-8b")
+}
+
+
+def vary_block_scales(weights):
+    """Random weights give all blocks nearly the same scale, which would hide a wrong index."""
+    seeded = torch.Generator(weights.head.device).manual_seed(0)
+    for matrix in (each for layer in weights.layers for each in layer.matrices):
+        if matrix.format.scale_block:
+            matrix.scales.mul_(torch.empty_like(matrix.scales).uniform_(0.4, 1.5, generator=seeded))
 
 
 def with_kv_scales(weights):
@@ -86,6 +105,7 @@ class Rig:
         self.config, self.spec, self.device = config, spec_from_config(config), torch.device(device)
         self.geometry = Geometry(self.spec, sms=132, fp8_kv=fp8_kv)
         self.weights = with_kv_scales(dummy_weights(self.spec, dtype, self.device))
+        vary_block_scales(self.weights)
         pages = pages_needed(self.spec, lengths, steps)
         self.pools = random_pools(self.spec, pages, FP8 if fp8_kv else dtype, self.device)
         self.contexts = make_contexts(self.pools, lengths, steps)

@@ -88,7 +88,7 @@ class ReferenceInterpreter:
             kv_head * group + member,
             mixer.query_heads + plane * mixer.kv_heads + kv_head,
         )
-        matrix = self._weights.layers[task.layer].qkv[source * mixer.head_size + dimension]
+        matrix = self._weights.layers[task.layer].qkv.pick(source * mixer.head_size + dimension)
         state.qkv[self._live, rows] = self._project(matrix).to(state.qkv.dtype)
 
     def attention(self, task: Task) -> None:
@@ -124,7 +124,7 @@ class ReferenceInterpreter:
     def attention_out(self, task: Task) -> None:
         layer, rows = self._weights.layers[task.layer], _rows(task)
         self._residual[self._live, rows] += _linear(
-            self._state.attended[self._live], layer.attention_out[rows]
+            self._state.attended[self._live], layer.attention_out.pick(rows)
         )
         if layer.mlp_norm is not None:
             self._publish(task, layer.mlp_norm, task.layer)
@@ -138,7 +138,9 @@ class ReferenceInterpreter:
         for place in range(first // width, ceil_div(end, width)):
             expert = used[place]
             rows = slice(max(first - place * width, 0), min(end - place * width, width))
-            gate, up = (self._project(m[rows], expert.columns) for m in expert.gate_up.halves())
+            gate, up = (
+                self._project(m.pick(rows), expert.columns) for m in expert.gate_up.halves()
+            )
             output = self._activations(place, width)
             output[expert.columns, rows] = (F.silu(gate) * up * expert.weights).to(output.dtype)
 
@@ -146,7 +148,7 @@ class ReferenceInterpreter:
         rows = _rows(task)
         for place, expert in enumerate(self._route(task)):
             inputs = self._activations(place, expert.down.shape[1])[expert.columns]
-            self._residual[expert.columns, rows] += _linear(inputs, expert.down[rows])
+            self._residual[expert.columns, rows] += _linear(inputs, expert.down.pick(rows))
         self._publish_input(task, task.layer + 1)
 
     def head(self, task: Task) -> None:

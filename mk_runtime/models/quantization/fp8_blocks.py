@@ -36,6 +36,10 @@ class Fp8Blocks(Matrix):
                 return type(self)(self.values[index], scales, self.format)
         raise IndexError("A matrix with block scales can be cut only between blocks.")
 
+    def pick(self, rows: slice | Tensor) -> Matrix:
+        blocks = torch.arange(len(self.values), device=self.values.device)[rows] // BLOCK
+        return Matrix(self.values[rows].float() * self.scales[blocks].repeat_interleave(BLOCK, 1))
+
     def dequantised(self) -> Tensor:
         return self._widened(torch.float32)
 

@@ -99,6 +99,12 @@ inline void copy_16_bytes(void* to, const void* from, Barrier& landed) {
   update(landed, 0, 16), copy_bulk(to, from, 16, landed);
 }
 
+inline void copy_4_bytes(void* to, const void* from, Barrier& landed) {
+  emulator::trapped |= (uintptr_t(to) | uintptr_t(from)) % 4;
+  update(landed, 0, 4);
+  emulator::copies.push_back([=, &landed] { memcpy(to, from, 4), update(landed, 0, -4); });
+}
+
 inline void copy_box(void* to, const CUtensorMap& map, int3 at, Barrier& landed) {
   emulator::trapped |=
       uintptr_t(to) % 1024 || at.y + map.box[0] > map.sizes[0] || at.z + map.box[1] > map.sizes[1];
@@ -148,6 +154,11 @@ inline unsigned transpose(unsigned pair) {
 inline uint2 shift_fp8_to_bf16(unsigned four) {
   const auto value = [four](int i) { return from_fp8(four >> 8 * i) * 0x1p-120f; };
   return {pack_bf16(value(0), value(1)), pack_bf16(value(2), value(3))};
+}
+
+inline unsigned multiply_bf16(unsigned a, unsigned b) {
+  return pack_bf16(__uint_as_float(a << 16) * __uint_as_float(b << 16),
+                   __uint_as_float(a & ~0xffffu) * __uint_as_float(b & ~0xffffu));
 }
 
 inline uint2 widen_fp8_to_fp16(unsigned four) {
