@@ -167,7 +167,7 @@ MK_DEVICE void set_up_barriers() {
 __global__ void __launch_bounds__(32 * kWarps, 1)
     decode_step(const __grid_constant__ Step step, const __grid_constant__ TensorMaps maps) {
   const int position = lane_id() < step.columns ? step.positions[lane_id()] : -1;
-  const float frequency = step.rope_frequencies[threadIdx.x % (kHeadSize / 2)];
+  const float frequency = step.rope_frequencies[threadIdx.x % kTurnedPairs];
   // Steps alternate between two banks of counters and router sums, and each clears the other's.
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < step.bank_words / 4;
        i += blockDim.x * gridDim.x)
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
   if (threadIdx.x < sizeof(Workspace::zeros) / sizeof(uint4))
     reinterpret_cast<uint4*>(shared().zeros)[threadIdx.x] = {};
   if (threadIdx.x < kColumns) shared().position[threadIdx.x] = position;
-  if (threadIdx.x < kHeadSize / 2) shared().rope_frequencies[threadIdx.x] = frequency;
+  if (threadIdx.x < kTurnedPairs) shared().rope_frequencies[threadIdx.x] = frequency;
   if (threadIdx.x == 0) shared().faults = step.faults, shared().timeout_ticks = step.timeout_ticks;
   const unsigned active = __ballot_sync(kWholeWarp, position >= 0);
   if (active == 0) return;

@@ -9,10 +9,9 @@
 namespace mk::kv {
 
 constexpr int kHeadUnits = kKvHeadBytes / 16;
-constexpr int kTiles = kHeadSize / 16;                   // of a head's dimensions
-constexpr int kPlaneBytes = kPageTokens * kKvHeadBytes;  // a page's keys, or its values
+constexpr int kTiles = kHeadSize / 16;                  // of a head's dimensions
+constexpr int kPlaneBytes = kBoxTokens * kKvHeadBytes;  // of keys, or of values
 constexpr bool kSharesSlot = 2 * kPlaneBytes <= kSlotBytes;
-static_assert(kPlaneBytes <= kSlotBytes);
 
 // One token's key or value in shared memory, in units of 16 bytes.
 struct Row {
@@ -25,7 +24,7 @@ struct Row {
 
   static MK_DEVICE Row in_box(const char* box, unsigned token) {
     const unsigned line = token / kTokensPerLine, first_unit = token % kTokensPerLine * kHeadUnits;
-    return {plain(box).start + line * kLineBytes, kPageTokens * kLineBytes,
+    return {plain(box).start + line * kLineBytes, kBoxTokens * kLineBytes,
             (first_unit ^ line % 8) * 16};
   }
 
@@ -36,7 +35,7 @@ struct Row {
   }
 };
 
-// One KV head's page in the ring.
+// One KV head's page in the ring, or `kBoxTokens` of it.
 struct Page {
   Slot first, second;
 

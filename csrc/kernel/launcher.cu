@@ -48,7 +48,7 @@ cudaError_t make_maps(TensorMaps& maps, const Step& step) {
     const cuuint32_t rows = step.pools[group].rows / kTokensPerLine;
     if (auto error = make_map(maps.pools[group], step.pools[group].base, {rows, kHeadLines},
                               {kHeadLines * kLineBytes, kLineBytes},
-                              {kPageTokens / kTokensPerLine, kHeadLines}))
+                              {kBoxTokens / kTokensPerLine, kHeadLines}))
       return error;
   }
   for (int i = 0; i < kWeightMaps; ++i)

@@ -1,6 +1,9 @@
 // The layout of an SM's shared memory.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
 #include "kernel/job.cuh"
 
 namespace mk {
@@ -19,7 +22,10 @@ constexpr int kMostSlots = 14;
 constexpr int kJobs = 16;
 constexpr int kPieces = 16;
 // A dense model's pieces have a row for every column, and it pays to have room for two of them.
-constexpr int kStageRows = kColumns > (kExperts > 1 ? 16 : 8) ? 32 : kColumns > 4 ? 16 : 8;
+constexpr int kProductRows = kColumns > (kExperts > 1 ? 16 : 8) ? 32 : kColumns > 4 ? 16 : 8;
+constexpr int kRowsOfHeads = kHeadSize > 128 ? 4 : 2;  // what attention stages for one position
+constexpr int kStageRows =
+    std::max<int>(kProductRows, std::bit_ceil(unsigned(kRowsOfHeads* kMaxPositions)));
 
 // Everything but the ring, which takes what is left.
 struct Workspace {
@@ -32,7 +38,7 @@ struct Workspace {
   float2 residual[kColumns][kOwnedRows / 2];
   float inverse_rms[kColumns];
   int position[kColumns];
-  float rope_frequencies[kHeadSize / 2];
+  float rope_frequencies[kTurnedPairs];
 
   // The planner's record of the current layer's routing.
   unsigned choices[kTopK][kColumns];

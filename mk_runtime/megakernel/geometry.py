@@ -122,10 +122,10 @@ class Geometry:
 
     @property
     def qkv_rows(self) -> int:
-        return self.attention.query_values + self.attention.kv_values
+        return sum(self.attention.projections)
 
     def qkv_tiles(self, kv_head: int) -> range:
-        """The projection's output goes by KV head: its queries, its key, its value."""
+        """The projection's output goes by KV head: its queries, its key, its value, any gates."""
         each = self.qkv_rows // self.attention.kv_heads // TILE_ROWS
         return range(kv_head * each, (kv_head + 1) * each)
 

@@ -32,7 +32,7 @@ def why_shape_unsupported(geometry: Geometry) -> str | None:
     routers = [mlp for mlp in mlps if isinstance(mlp, ExpertMlp)]
     heights = [spec.vocab_size, *(mlp.experts for mlp in routers)]
     missing = {
-        f"heads of size {mixer.head_size}": mixer.head_size not in (64, 128),
+        f"heads of size {mixer.head_size}": mixer.head_size not in (64, 128, 256),
         "more than 8 query heads a KV head": mixer.query_heads > 8 * mixer.kv_heads,
         "softmax routing that is not renormalised": any(
             mlp.scoring == "softmax" and not mlp.renormalise for mlp in routers
@@ -57,13 +57,9 @@ def why_shape_unsupported(geometry: Geometry) -> str | None:
 
 def _missing_operations(spec: ModelSpec) -> list[str]:
     """Those of the forward pass for which the kernel has no code."""
-    mixer, layers = spec.attention, spec.layers
-    turned = 2 * len(mixer.rope.inverse_frequencies) if mixer.rope else mixer.head_size
+    layers = spec.layers
     used = {
         "Gated DeltaNet": spec.delta_net is not None,
-        "gated attention": mixer.gated,
-        "partial RoPE": turned < mixer.head_size,
-        "norms of 1 + w": spec.centred_norms,
         "a shared expert": any("shared_down" in spec.matrices(layer) for layer in layers),
     }
     return [name for name, is_used in used.items() if is_used]

@@ -66,7 +66,7 @@ def assert_no_spills(libraries):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"head_dim": 256}, "heads of size 256"),
+        ({"head_dim": 96}, "heads of size 96"),
         ({"num_key_value_heads": 2}, "more than 8 query heads"),
         (
             OTHERS["qwen3-30b-a3b"]

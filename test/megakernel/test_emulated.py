@@ -4,7 +4,7 @@ import pytest
 
 from support.emulator import emulated_gpu
 from support.kernel_bench import Bench
-from support.kernel_rig import OTHERS, SMALL, SMALL_BLOCKS, SMALL_SEQUENTIAL
+from support.kernel_rig import OTHERS, SMALL, SMALL_BLOCKS, SMALL_GATED, SMALL_SEQUENTIAL
 
 # Drafts cross the edge of a page (64), and that of the window (150) does too.
 LENGTHS = [700, 0, 60, 209, 5000, 149, 63, 1, 17]
@@ -61,6 +61,17 @@ def test_block_scales():
         bench = Bench(SMALL_BLOCKS, LENGTHS[1:4], 4, "cpu", max_columns=16, max_positions=4)
         bench.assert_accurate([1], steps=2)
         bench.assert_drafts_accurate([0, 1, 2], [4, 2, 3], steps=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16-kv", "fp8-kv"])
+def test_gated_heads_of_256_with_partial_rope_and_centred_norms(fp8):
+    with emulated_gpu(5, [8]):
+        options = {"max_columns": 8, "max_positions": 8, "fp8_kv": fp8}
+        bench = Bench(SMALL_GATED, [0, 60, 209, 30], 8, "cpu", **options)
+        bench.assert_accurate([0, 2], steps=2)
+        bench.assert_drafts_accurate([1], [8], steps=1)
+        bench.assert_drafts_accurate([3, 2], [4, 3], steps=2)
 
 
 def test_fp8_kv(fp8_kv):

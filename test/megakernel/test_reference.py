@@ -11,7 +11,14 @@ from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tools.synthetic import load_batch
 from mk_runtime.megakernel.verify.order import legal_order
 from mk_runtime.megakernel.verify.reference import ReferenceInterpreter
-from support.kernel_rig import SMALL, SMALL_BLOCKS, SMALL_SEQUENTIAL, Rig, relative_errors
+from support.kernel_rig import (
+    SMALL,
+    SMALL_BLOCKS,
+    SMALL_GATED,
+    SMALL_SEQUENTIAL,
+    Rig,
+    relative_errors,
+)
 
 LENGTHS = [0, 63, 149, 700]
 STEPS = 2
@@ -58,8 +65,9 @@ def test_an_fp8_cache_matches_transformers_on_the_same_rounded_kv():
         assert relative_errors(logits[index], expected).max() < 1e-4
 
 
-def test_block_scales_match_transformers():
-    rig = Rig(SMALL_BLOCKS, LENGTHS[:2], STEPS, torch.float32, "cpu")
+@pytest.mark.parametrize("config", [SMALL_BLOCKS, SMALL_GATED], ids=["block-scales", "gated"])
+def test_the_other_families_match_transformers(config):
+    rig = Rig(config, LENGTHS[:2], STEPS, torch.float32, "cpu")
     for index, logits in enumerate(interpret(rig, 15, range(2), seed=3)[:2]):
         assert relative_errors(logits, rig.transformers(index, torch.float32)[0]).max() < 1e-4
 

@@ -79,6 +79,22 @@ OTHERS |= {
 }
 
 
+def hybrid(name, kinds, **changes):
+    """The text model of a hybrid, with a layer for each letter: `f`ull or `l`inear attention."""
+    text = real_config(name)["text_config"]
+    family = "Qwen3_5Moe" if "num_experts" in text else "Qwen3_5"
+    layers = [{"f": "full_attention", "l": "linear_attention"}[kind] for kind in kinds]
+    depth = {"num_hidden_layers": len(layers), "layer_types": layers}
+    small = {"vocab_size": 1000, "bos_token_id": 2, "eos_token_id": 3}
+    return text | {"architectures": [f"{family}ForCausalLM"]} | depth | small | changes
+
+
+SMALL_GATED = hybrid(
+    "qwen3.8-27b", "ff", hidden_size=192, intermediate_size=128, num_attention_heads=14
+) | {"num_key_value_heads": 2}
+OTHERS["qwen3.8-27b-attention"] = hybrid("qwen3.8-27b", "ff")
+
+
 def vary_block_scales(weights):
     """Random weights give all blocks nearly the same scale, which would hide a wrong index."""
     seeded = torch.Generator(weights.head.device).manual_seed(0)
@@ -191,7 +207,8 @@ class Rig:
     def _model(self, dtype):
         if dtype not in self._models:
             # By their own names, since SGLang replaces the classes that AutoConfig would find.
-            family = importlib.import_module(f"transformers.models.{self.config['model_type']}")
+            name = self.config["model_type"].removesuffix("_text")
+            family = importlib.import_module(f"transformers.models.{name}")
             model_class = getattr(family, self.config["architectures"][0])
             values = {k: v for k, v in self.config.items() if k != "quantization_config"}
             config = model_class.config_class(

@@ -11,8 +11,8 @@
 namespace mk::attention {
 
 constexpr int kStagedHeadBytes = kHeadSize * sizeof(bf16);
-constexpr int kStagedRows = 2;  // for each position
-static_assert(kStagedRows * kMaxPositions <= kStageRows);
+constexpr int kHeadStride = kStagedHeadBytes + 16 * kRowsOfHeads;  // within a staged row
+static_assert((kGroup + 1) / kRowsOfHeads * kHeadStride + kStagedHeadBytes <= kRowBytes);
 
 // Where the keys or values of one of the job's pages start in their pool.
 MK_DEVICE int pool_row(const Job& job, int page, bool values) {
@@ -22,12 +22,15 @@ MK_DEVICE int pool_row(const Job& job, int page, bool values) {
 
 MK_DEVICE void stream(Producer& producer, const Job& job) {
   for (int page = 0; page < job.pages.pages; ++page)
-    kv::Page::stream(producer, job.kv.pool, pool_row(job, page, false), pool_row(job, page, true));
+    for (int token = 0; token < kPageTokens; token += kBoxTokens)
+      kv::Page::stream(producer, job.kv.pool, pool_row(job, page, false) + token,
+                       pool_row(job, page, true) + token);
 }
 
 // A position's queries, key and value, placed so that 8 heads fall into different banks.
 MK_DEVICE char* staged_head(Piece piece, int draft_index, int head) {
-  return piece.row(kStagedRows * draft_index + head % 2) + head / 2 * (kStagedHeadBytes + 32);
+  return piece.row(kRowsOfHeads * draft_index + head % kRowsOfHeads) +
+         head / kRowsOfHeads * kHeadStride;
 }
 
 MK_DEVICE void stage(Stager& stager, const Job& job) {
@@ -35,7 +38,7 @@ MK_DEVICE void stage(Stager& stager, const Job& job) {
   const bf16* from =
       stager.step.qkv + job.pages.column * qkv::kRows + job.pages.kv_head * qkv::kRowsPerKvHead;
   const int bytes = positions * (kGroup + 2) * kStagedHeadBytes;
-  stager.stage(positions * kStagedRows, bytes, [&](Piece piece, Barrier& landed) {
+  stager.stage(positions * kRowsOfHeads, bytes, [&](Piece piece, Barrier& landed) {
     if (!ptx::elect_one()) return;
 #pragma unroll 1
     for (int draft_index = 0; draft_index < positions;
@@ -73,7 +76,7 @@ struct Visible {
 
   // Hidden tokens read a staged one: their own rows may hold a NaN, which 0 would not cancel.
   MK_DEVICE kv::Row find(kv::Page page, bool values, int token) const {
-    const kv::Row cached = kv::Row::in_box(page.plane(values), unsigned(token) % kPageTokens);
+    const kv::Row cached = kv::Row::in_box(page.plane(values), unsigned(token) % kBoxTokens);
     const int draft_index = kMaxPositions > 1 ? max(min(token, last) - first_staged, 0) : 0;
     const kv::Row staged = kv::Row::plain(staged_head(piece, draft_index, kGroup + values));
     return token >= first && token < first_staged ? cached : staged;
@@ -81,9 +84,10 @@ struct Visible {
 };
 
 // Copies a position's key and value into the cache, if they belong in one of the job's pages.
-MK_DEVICE void append(const Step& step, const Job& job, Visible visible, int draft_index) {
-  const int token = visible.last, values = lane_id() / kv::kHeadUnits,
-            unit = lane_id() % kv::kHeadUnits;
+// `index` counts through the units of both.
+MK_DEVICE void append(const Step& step, const Job& job, Visible visible, int draft_index,
+                      int index) {
+  const int token = visible.last, values = index / kv::kHeadUnits, unit = index % kv::kHeadUnits;
   if (token < 0 || token >= job.pages.pages * kPageTokens || values > 1) return;
   const int64_t row = pool_row(job, token / kPageTokens, values) + token % kPageTokens;
   const char* staged = staged_head(visible.piece, draft_index, kGroup + values);
@@ -101,7 +105,8 @@ MK_DEVICE kv::Page accumulate(Consumer& consumer, Softmax& softmax, Share share)
       from_first_key(job.pages.first_visible + share.draft_index) - job.pages.first_position,
       first_staged, first_staged + share.draft_index};
   if (share.index == share.warps - 1 && !share.is_idle())
-    append(consumer.step, job, visible, share.draft_index);
+    for (int first = 0; first < 2 * kv::kHeadUnits; first += 32)
+      append(consumer.step, job, visible, share.draft_index, first + lane_id());
   kv::Queries queries;
   Format::load_queries(queries, [&](int head) {
     return staged_head(visible.piece, share.is_idle() ? 0 : share.draft_index, head % kGroup);
@@ -109,7 +114,7 @@ MK_DEVICE kv::Page accumulate(Consumer& consumer, Softmax& softmax, Share share)
   const float scale = kFp8Kv ? kScoreScale * job.kv.key_scale : kScoreScale;
   const int tokens = job.pages.pages * kPageTokens;
   int block = share.is_idle() ? tokens : share.index * kBlockTokens;
-  for (int page_end = kPageTokens;; page_end += kPageTokens) {
+  for (int page_end = kBoxTokens;; page_end += kBoxTokens) {
     const kv::Page page(consumer);
 #pragma unroll 1
     for (; block < page_end; block += share.warps * kBlockTokens) {
@@ -127,7 +132,7 @@ MK_DEVICE void compute(Consumer& consumer) {
   const Share share(consumer.job().pages, consumer.warp);
   const auto release = [&](kv::Page last) {
     last.release(consumer);
-    consumer.release_piece(share.positions * kStagedRows);
+    consumer.release_piece(share.positions * kRowsOfHeads);
   };
   for (Softmax softmax;; consumer.next_job()) {
     const kv::Page last = accumulate(consumer, softmax, share);
@@ -136,7 +141,7 @@ MK_DEVICE void compute(Consumer& consumer) {
       release(last);
       continue;
     }
-    const Merge merge(softmax, share, last.first);
+    const Merge merge(softmax, share, last);
     release(last);
     return merge.store(consumer.step, share,
                        job.pages.partial * kQueryHeads + job.pages.kv_head * kGroup,

@@ -1,4 +1,5 @@
-// Merges the attention partials, each weighted by its share of the softmax's mass.
+// Merges the attention partials, each weighted by its share of the softmax's mass, and applies any
+// gates.
 //
 // It reads straight from global memory, at a point in the layer where the ring has time to spare.
 // One team of lanes merges a slice of a column in one round trip, or all four if it has many
@@ -6,6 +7,7 @@
 #pragma once
 
 #include "kernel/ops/attention_splits.cuh"
+#include "kernel/ops/qkv.cuh"
 
 namespace mk::combine {
 
@@ -27,10 +29,18 @@ MK_DEVICE void plan(Planner& planner) {
                [&](Job& job) { job.slices = {planner.task.first, planner.task.tiles}; });
 }
 
+// Of four of a column's outputs, from `offset` on.
+MK_DEVICE uint2 load_gates(const Step& step, int column, int offset) {
+  const int row =
+      offset / qkv::kQueryRows * qkv::kRowsPerKvHead + qkv::kGateRow + offset % qkv::kQueryRows;
+  return __ldcg(reinterpret_cast<const uint2*>(step.qkv + column * qkv::kRows + row));
+}
+
 // `teams` adjacent teams have the same arguments, and take the partials in turn.
 MK_DEVICE void merge(const Step& step, int column, int slice, int first, int count, int teams) {
   const int team = lane_id() / kSliceLanes & (teams - 1);
   const int offset = slice * kSliceValues + lane_id() % kSliceLanes * 4;
+  const uint2 gates = kGated && count > 0 ? load_gates(step, column, offset) : uint2{};
   float lse[kPartialsPerTeam];
   float4 parts[kPartialsPerTeam];
 #pragma unroll
@@ -60,6 +70,11 @@ MK_DEVICE void merge(const Step& step, int column, int slice, int first, int cou
     for (float& value : sum) value += from_partner(value, distance);
   }
   if (team > 0 || count == 0) return;
+  if constexpr (kGated) {
+    const float2 low = unpack_bf16(gates.x), high = unpack_bf16(gates.y);
+    sum[0] *= sigmoid(low.x), sum[1] *= sigmoid(low.y);
+    sum[2] *= sigmoid(high.x), sum[3] *= sigmoid(high.y);
+  }
   const float share = __fdividef(1.f, mass);
   bf16* output = step.attended + column * kQueryHeads * kHeadSize + offset;
   store_pair(output, sum[0] * share, sum[1] * share);

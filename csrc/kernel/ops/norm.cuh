@@ -8,6 +8,11 @@
 
 namespace mk::norm {
 
+// Adds any 1 in float32, since in BF16 the sum would lose most of the weight's bits.
+MK_DEVICE float2 gains_of(float2 weights) {
+  return kCentredNorms ? float2{1 + weights.x, 1 + weights.y} : weights;
+}
+
 struct Publication {
   unsigned word;  // the norm's weights for this lane's two rows
   int router_layer;
@@ -32,7 +37,7 @@ MK_DEVICE Publication prepare_input(const Planner& planner, int layer) {
 MK_DEVICE void publish(const Step& step, const Job& job, int column, float2 residual,
                        bool present) {
   const int first_row = job.product.first_output;
-  const float2 weight = unpack_bf16(job.words[lane_id()]);
+  const float2 weight = gains_of(unpack_bf16(job.words[lane_id()]));
   const float2 normed = {residual.x * weight.x, residual.y * weight.y};
   if (present) {
     shared().residual[column][lane_id()] = residual;

@@ -5,16 +5,24 @@
 
 namespace mk::qkv {
 
-// The output is ordered by KV head: its queries, its key, its value. An SM then serves one head.
+// The output is ordered by KV head: its queries, its key, its value, and any gates of its queries.
+// An SM then serves one head.
 constexpr int kGroup = kQueryHeads / kKvHeads;
 constexpr int kQueryRows = kGroup * kHeadSize, kValueRow = kQueryRows + kHeadSize;
-constexpr int kRowsPerKvHead = kValueRow + kHeadSize, kRows = kKvHeads * kRowsPerKvHead;
+constexpr int kGateRow = kValueRow + kHeadSize;
+constexpr int kRowsPerKvHead = kGateRow + kGated * kQueryRows, kRows = kKvHeads * kRowsPerKvHead;
 
-// The weights hold all queries, then all keys, then all values.
+// The weights hold all queries, each followed by any gate, then all keys, then all values.
 MK_DEVICE int weight_row(int output_row) {
   const int head = output_row / kRowsPerKvHead, row = output_row % kRowsPerKvHead;
+  if (kGated && (row < kQueryRows || row >= kGateRow)) {
+    const bool is_gate = row >= kGateRow;
+    const int query_head = head * kGroup + (row - is_gate * kGateRow) / kHeadSize;
+    return (2 * query_head + is_gate) * kHeadSize + row % kHeadSize;
+  }
   if (row < kQueryRows) return head * kQueryRows + row;
-  return (kQueryHeads + (row < kValueRow ? 0 : kKvHeads) + head) * kHeadSize + row % kHeadSize;
+  constexpr int kFirstKeyHead = (1 + kGated) * kQueryHeads;
+  return (kFirstKeyHead + (row < kValueRow ? 0 : kKvHeads) + head) * kHeadSize + row % kHeadSize;
 }
 
 MK_DEVICE void plan(Planner& planner) {

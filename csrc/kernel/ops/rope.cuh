@@ -3,15 +3,21 @@
 // Both need the whole head, which no SM has until attention stages it.
 #pragma once
 
-#include "kernel/roles.cuh"
+#include "kernel/ops/norm.cuh"
 
 namespace mk::rope {
 
 constexpr int kPairsPerLane = kHeadSize / 64;
 
+// With partial RoPE, the rest of a head makes pairs too, which turn by an angle of 0.
+MK_DEVICE bool is_turned(int own_pair) {
+  return 2 * kTurnedPairs == kHeadSize || lane_id() + 32 * own_pair < kTurnedPairs;
+}
+
 MK_DEVICE int2 dimensions_of(int own_pair) {
   const int pair = lane_id() + 32 * own_pair;
-  return kAdjacentPairs ? int2{2 * pair, 2 * pair + 1} : int2{pair, pair + kHeadSize / 2};
+  return kAdjacentPairs || !is_turned(own_pair) ? int2{2 * pair, 2 * pair + 1}
+                                                : int2{pair, pair + kTurnedPairs};
 }
 
 // What a lane needs for its pairs. None of it depends on the projection, so it can be made early.
@@ -27,8 +33,12 @@ struct Rotation {
       if constexpr (kQkNorm) {
         const int2 at = dimensions_of(i);
         const bf16 *query = run.qk_norm, *key = query + kHeadSize;
-        query_weight[i] = {__ldg(query + at.x), __ldg(query + at.y)};
-        key_weight[i] = {__ldg(key + at.x), __ldg(key + at.y)};
+        query_weight[i] = norm::gains_of({__ldg(query + at.x), __ldg(query + at.y)});
+        key_weight[i] = norm::gains_of({__ldg(key + at.x), __ldg(key + at.y)});
+      }
+      if (!is_turned(i)) {
+        cosine[i] = 1, sine[i] = 0;
+        continue;
       }
       // Range reduction in float64 is accurate at any position. sincosf's would use local memory.
       const float angle = position * shared().rope_frequencies[lane_id() + 32 * i];

@@ -55,6 +55,8 @@ MK_DEVICE float2 exp2_of_difference(float2 a, float2 b) {
 struct Softmax {
   // A score may pass the peak by this much before all sums are scaled to a new one.
   static constexpr float kSlack = 4;
+  // Of a head's units. Heads of 256 leave few registers for loading them ahead.
+  static constexpr int kPairs = kv::kHeadUnits / 2, kPairsAhead = kHeadSize > 128 ? 4 : kPairs;
 
   float2 peak = {-1e30f, -1e30f};  // finite, since a warp may see no token
   float2 mass = {};                // of the lane's own tokens
@@ -66,17 +68,22 @@ struct Softmax {
   MK_DEVICE void add_block(const kv::Queries& queries, float scale, Find find, Sees sees) {
     const kv::Row key = find(false, lane_id() % 16),
                   value = find(true, lane_id() % 8 + lane_id() / 16 * 8);
-    uint4 units[kv::kHeadUnits / 2];
+    // The keys' pairs of units come first, and then the values'.
+    const auto load = [&](int pair) {
+      return pair < kPairs
+                 ? ptx::load_matrices(key.unit(pair, lane_id() / 16))
+                 : ptx::load_matrices_transposed(value.unit(pair - kPairs, lane_id() / 8 % 2));
+    };
+    uint4 units[kPairsAhead];
 #pragma unroll
-    for (int pair = 0; pair < kv::kHeadUnits / 2; ++pair)
-      units[pair] = ptx::load_matrices(key.unit(pair, lane_id() / 16));
+    for (int pair = 0; pair < kPairsAhead; ++pair) units[pair] = load(pair);
     float4 sums[2] = {};  // two chains of products hide each other's latency
 #pragma unroll
-    for (int pair = 0; pair < kv::kHeadUnits / 2; ++pair) {
-      Format::use_keys(pair, units[pair], [&](int tile, uint4 keys) {
+    for (int pair = 0; pair < kPairs; ++pair) {
+      Format::use_keys(pair, units[pair % kPairsAhead], [&](int tile, uint4 keys) {
         Format::mma(sums[tile % 2], keys, queries[tile]);
       });
-      units[pair] = ptx::load_matrices_transposed(value.unit(pair, lane_id() / 8 % 2));
+      units[pair % kPairsAhead] = load(pair + kPairsAhead);
     }
     const auto scores = [&](int token, float first, float second) {
       return sees(token) ? float2{first * scale, second * scale} : float2{-INFINITY, -INFINITY};
@@ -86,10 +93,13 @@ struct Softmax {
     raise_peak({fmaxf(early.x, late.x), fmaxf(early.y, late.y)});
     const uint2 weights{weigh(early), weigh(late)};
 #pragma unroll
-    for (int pair = 0; pair < kv::kHeadUnits / 2; ++pair)
-      Format::use_values(pair, units[pair], [&](int tile, uint4 values) {
+    for (int pair = 0; pair < kPairs; ++pair) {
+      Format::use_values(pair, units[pair % kPairsAhead], [&](int tile, uint4 values) {
         Format::mma(output[tile], values, weights);
       });
+      if (pair + kPairsAhead < kPairs)
+        units[pair % kPairsAhead] = load(kPairs + pair + kPairsAhead);
+    }
   }
 
   MK_DEVICE void raise_peak(float2 best) {
@@ -111,15 +121,17 @@ struct Softmax {
 };
 
 // Passes the warps' outputs through a ring slot, after which warp w has tile w of each of them.
+// Heads of 256 have tiles for a second table, in the page's other slot.
 struct Merge {
-  using Table = uint2[kConsumerWarps][kv::kTiles][32];
-  static_assert(sizeof(Table) <= kSlotBytes && kv::kTiles <= kConsumerWarps);
+  static constexpr int kTiles = std::min(kv::kTiles, kConsumerWarps), kTables = kv::kTiles / kTiles;
+  using Table = uint2[kConsumerWarps][kTiles][32];
+  static_assert(sizeof(Table) <= kSlotBytes && kTables <= 2 - kv::kSharesSlot);
 
-  float2 lse;                   // of the warp's own position
-  uint2 terms[kConsumerWarps];  // those of a position add up to its output
+  float2 lse;                            // of the warp's own position
+  uint2 terms[kTables][kConsumerWarps];  // those of a position add up to its output
 
-  // The warps may still be reading `slot` when they enter.
-  MK_DEVICE Merge(const Softmax& own, Share share, Slot slot) {
+  // The warps may still be reading `page` when they enter.
+  MK_DEVICE Merge(const Softmax& own, Share share, kv::Page page) {
     const float2 own_mass = sum_across_tokens(own.mass);
     if (lane_id() < 4)
       shared().peaks_and_masses[warp_id()][lane_id()] = {own.peak.x, own.peak.y, own_mass.x,
@@ -136,17 +148,21 @@ struct Merge {
     float2 factor = exp2_of_difference(own.peak, peak);
     factor = {mass.x == 0 ? 0 : __fdividef(factor.x, mass.x),
               mass.y == 0 ? 0 : __fdividef(factor.y, mass.y)};
-    Table& table = *reinterpret_cast<Table*>(ring_slot(slot.index));
+    Table* const tables[] = {reinterpret_cast<Table*>(ring_slot(page.first.index)),
+                             reinterpret_cast<Table*>(ring_slot(page.second.index))};
 #pragma unroll
     for (int tile = 0; tile < kv::kTiles; ++tile) {
       const float4 sum = own.output[tile];
-      table[warp_id()][tile][lane_id()] = {Format::pack(sum.x * factor.x, sum.y * factor.y),
-                                           Format::pack(sum.z * factor.x, sum.w * factor.y)};
+      (*tables[tile / kTiles])[warp_id()][tile % kTiles][lane_id()] = {
+          Format::pack(sum.x * factor.x, sum.y * factor.y),
+          Format::pack(sum.z * factor.x, sum.w * factor.y)};
     }
     sync_consumers();
 #pragma unroll
-    for (int warp = 0; warp < kConsumerWarps; ++warp)
-      terms[warp] = table[warp][warp_id() % kv::kTiles][lane_id()];
+    for (int index = 0; index < kTables; ++index)
+#pragma unroll
+      for (int warp = 0; warp < kConsumerWarps; ++warp)
+        terms[index][warp] = (*tables[index])[warp][warp_id() % kTiles][lane_id()];
   }
 
   // Stores the partial of each position. Their first heads lie `stride` apart from `first_head`.
@@ -159,17 +175,21 @@ struct Merge {
     };
     if (share.index == 0 && !share.is_idle() && lane_id() < 4)
       store_heads(step.lse + first_head + share.draft_index * stride, 1, lse);
-    if (warp_id() >= kv::kTiles) return;
-    float* tile = step.partials + first_head * kHeadSize + 16 * warp_id();
-    float4 sum{};
+    if (warp_id() >= kTiles) return;
 #pragma unroll
-    for (int warp = 0; warp < kConsumerWarps; ++warp) {
-      const float2 upper = Format::unpack(terms[warp].x), lower = Format::unpack(terms[warp].y);
-      sum = {sum.x + upper.x, sum.y + upper.y, sum.z + lower.x, sum.w + lower.y};
-      if ((warp + 1) & (share.warps - 1) || warp >= share.positions * share.warps) continue;
-      store_heads(tile + Format::dimension_of_lane(0), kHeadSize, {sum.x * scale, sum.y * scale});
-      store_heads(tile + Format::dimension_of_lane(1), kHeadSize, {sum.z * scale, sum.w * scale});
-      sum = {}, tile += stride * kHeadSize;
+    for (int index = 0; index < kTables; ++index) {
+      float* tile = step.partials + first_head * kHeadSize + 16 * (warp_id() + index * kTiles);
+      float4 sum{};
+#pragma unroll
+      for (int warp = 0; warp < kConsumerWarps; ++warp) {
+        const float2 upper = Format::unpack(terms[index][warp].x),
+                     lower = Format::unpack(terms[index][warp].y);
+        sum = {sum.x + upper.x, sum.y + upper.y, sum.z + lower.x, sum.w + lower.y};
+        if ((warp + 1) & (share.warps - 1) || warp >= share.positions * share.warps) continue;
+        store_heads(tile + Format::dimension_of_lane(0), kHeadSize, {sum.x * scale, sum.y * scale});
+        store_heads(tile + Format::dimension_of_lane(1), kHeadSize, {sum.z * scale, sum.w * scale});
+        sum = {}, tile += stride * kHeadSize;
+      }
     }
   }
 };

@@ -65,9 +65,10 @@ class Footprints:
                 first, last = (
                     tile // geometry.slices_per_kv_head for tile in (tiles[0], tiles[-1])
                 )
-                return [
-                    Access("partials", range(first * task.parts, (last + 1) * task.parts), layer)
-                ]
+                partials = range(first * task.parts, (last + 1) * task.parts)
+                gates = range(geometry.qkv_tiles(first).start, geometry.qkv_tiles(last).stop)
+                gated = [Access("qkv", gates, layer)] if geometry.attention.gated else []
+                return [Access("partials", partials, layer), *gated]
             case Op.ATTENTION_OUT:
                 return [self._all_of("attended", layer), Access("residual", tiles, 2 * layer)]
             case Op.DOWN:

@@ -78,17 +78,15 @@ class ReferenceInterpreter:
 
     def qkv(self, task: Task) -> None:
         mixer, state, rows = self._geometry.attention, self._state, _rows(task)
-        group = mixer.query_heads // mixer.kv_heads
-        row = torch.arange(rows.start, rows.stop, device=self._live.device)
-        head, dimension = row // mixer.head_size, row % mixer.head_size
-        kv_head, member = head // (group + 2), head % (group + 2)
-        plane = member - group  # 0 for a key, 1 for a value, negative for a query
-        source = torch.where(
-            plane < 0,
-            kv_head * group + member,
-            mixer.query_heads + plane * mixer.kv_heads + kv_head,
+        sources = torch.arange(sum(mixer.projections), device=self._live.device)
+        queries, keys, values = (
+            each.view(mixer.kv_heads, -1, mixer.head_size)
+            for each in sources.split(mixer.projections)
         )
-        matrix = self._weights.layers[task.layer].qkv.pick(source * mixer.head_size + dimension)
+        by_kv_head = [queries, keys, values]
+        if mixer.gated:
+            by_kv_head = [queries[:, ::2], keys, values, queries[:, 1::2]]
+        matrix = self._weights.layers[task.layer].qkv.pick(torch.cat(by_kv_head, 1).flatten()[rows])
         state.qkv[self._live, rows] = self._project(matrix).to(state.qkv.dtype)
 
     def attention(self, task: Task) -> None:
@@ -99,7 +97,7 @@ class ReferenceInterpreter:
         table = state.page_tables[self._pools.place(task.layer)[0]]
         caches, scales = self._pools.layer(task.layer), self._kv_scales(task.layer)
         for split in (split for split in self._splits(task) if split.part == part):
-            heads_of_column = state.qkv[split.column].view(-1, group + 2, mixer.head_size)[kv_head]
+            heads_of_column = self._heads(split.column)[kv_head, : group + 2]
             rotated = self._rotate(task.layer, split.column, heads_of_column[:-1])
             seen = torch.arange(split.positions.start, split.positions.stop, device=table.device)
             place = table[split.column, seen // PAGE_TOKENS], kv_head, seen % PAGE_TOKENS
@@ -113,12 +111,15 @@ class ReferenceInterpreter:
             state.lse[part + split.column, heads] = scores.logsumexp(1) / math.log(2)
 
     def combine(self, task: Task) -> None:
-        state, splits = self._state, self._splits(task)
+        mixer, state, splits = self._geometry.attention, self._state, self._splits(task)
         rows = slice(task.first * SLICE_VALUES, (task.first + task.tiles) * SLICE_VALUES)
         for column in self._positions:
             own = [split.part + column for split in splits if split.column == column]
             shares = (state.lse[own] * math.log(2)).softmax(0)
             merged = (shares[..., None] * state.partials[own]).sum(0)
+            if mixer.gated:
+                gates = self._heads(column)[:, mixer.query_heads // mixer.kv_heads + 2 :]
+                merged *= gates.flatten(0, 1).float().sigmoid()
             state.attended[column, rows] = merged.flatten()[rows]
 
     def attention_out(self, task: Task) -> None:
@@ -156,6 +157,14 @@ class ReferenceInterpreter:
         logits = self._project(head[_rows(task)]) * self._spec.logit_scale
         self._state.logits[self._live, _rows(task)] = logits
 
+    def _heads(self, column: int) -> Tensor:
+        """The projection's output, as `[KV head, head, dim]`."""
+        mixer = self._geometry.attention
+        return self._state.qkv[column].view(mixer.kv_heads, -1, mixer.head_size)
+
+    def _gains(self, norm: Tensor) -> Tensor:
+        return norm.float() + self._spec.centred_norms
+
     def _rotate(self, layer: int, column: int, heads: Tensor) -> Tensor:
         """Takes the queries and the key of one KV head."""
         mixer, cos_sin = self._spec.layers[layer].mixer, None
@@ -163,7 +172,8 @@ class ReferenceInterpreter:
         if mixer.rope:
             frequencies = self._residual.new_tensor([mixer.rope.inverse_frequencies])
             cos_sin = rotation_of(self._positions[column] * frequencies, mixer.rope.gain)
-        qk_norm = self._weights.layers[layer].qk_norm
+        if (qk_norm := self._weights.layers[layer].qk_norm) is not None:
+            qk_norm = self._gains(qk_norm)
         return norm_and_rotate(mixer, heads[None], len(heads) - 1, qk_norm, cos_sin)[0]
 
     def _kv_scales(self, layer: int) -> Tensor:
@@ -182,7 +192,7 @@ class ReferenceInterpreter:
     def _publish(self, task: Task, norm: Tensor, routed_layer: int | None) -> None:
         state, rows, layers = self._state, _rows(task), self._weights.layers
         residual = self._residual[self._live, rows]
-        normed = residual * norm[rows]
+        normed = residual * self._gains(norm[rows])
         state.normed[self._live, rows] = normed.to(state.normed.dtype)
         owner = task.first // self._geometry.owned_tiles
         state.squares[self._live, owner] = residual.square().sum(1)
