@@ -8,6 +8,7 @@
 namespace mk {
 
 constexpr int kNoLayer = -1, kDense = -1;
+constexpr int kSharedExpert = kExperts;  // its number, and its gate's row in the router
 constexpr bool kRowScales = kHasFp8 && !kBlockScales;
 
 // Multiplies up to kMaxTiles tiles of 8 weight rows by the job's columns.
@@ -71,6 +72,7 @@ struct Job {
 MK_DEVICE bool is_product(Op op) { return op >= Op::kQkv; }
 // Not a case of the switches, so that a target's build has no trace of it.
 MK_DEVICE bool is_join(Op op) { return kDrafter && op == Op::kJoin; }
+MK_DEVICE bool is_shared(int expert) { return kHasSharedExpert && expert == kSharedExpert; }
 MK_DEVICE bool is_fp8(const Matrix& weights) { return kHasFp8 && weights.scales != nullptr; }
 
 }  // namespace mk

@@ -33,7 +33,7 @@ struct Workspace {
   char zeros[kColumns > 1 ? kRowBytes : 16];  // stands in for a column that is not in a job
   float warp_sums[kConsumerWarps][kColumns < kGroupColumns ? kColumns : kGroupColumns]
                  [kMaxTiles * kTileRows + 4];
-  uint4 router[kOwnedRows / kTileRows][(kExperts + 31) / 32 * 32];
+  uint4 router[kOwnedRows / kTileRows][(kRouterRows + 31) / 32 * 32];
   float4 peaks_and_masses[kConsumerWarps][4];  // of each pair of query heads
   float2 residual[kColumns][kOwnedRows / 2];
   float inverse_rms[kColumns];
@@ -56,6 +56,7 @@ struct Workspace {
   int timeout_ticks;
 
   float2 block_scales[kBlockScales ? kMostSlots : 1][kChunkLines];  // of a slot's two tiles
+  float shared_gates[kHasSharedExpert ? kColumns : 1];  // the planner's, without their 1 / rms
 };
 
 constexpr int kSlots = (kSharedBytes - sizeof(Workspace)) / kSlotBytes;

@@ -80,6 +80,15 @@ class Geometry:
         return self.experts.experts if self.experts else 1
 
     @property
+    def has_shared_expert(self) -> bool:
+        return bool(self.experts and self.experts.shared_width)
+
+    @property
+    def router_rows(self) -> int:
+        """The gate of a shared expert is summed as one more of the router's logits."""
+        return self.expert_count + self.has_shared_expert
+
+    @property
     def top_k(self) -> int:
         return self.experts.top_k if self.experts else 1
 

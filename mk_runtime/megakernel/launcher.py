@@ -72,10 +72,11 @@ class Launcher:
         self._weights = WeightTables(operands.geometry, operands.weights, operands.drafting)
         self._biases = self._weights.biases().to(device) if operands.drafting else None
         self._layers = self._weights.layers(operands.pools).to(device)
+        self._shared_experts = self._weights.shared_experts().to(device)
         spec, frequencies = operands.pools.spec, operands.geometry.rope.inverse_frequencies
         self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
         self._counter_words = len(schedule.counters) * layout.COUNTER_STRIDE
-        router_sums = len(spec.layers) * schedule.columns * operands.geometry.expert_count
+        router_sums = len(spec.layers) * schedule.columns * operands.geometry.router_rows
         bank_words = self._counter_words + 4 * ceil_div(router_sums, 2)
         self._banks = torch.zeros((2, bank_words), dtype=torch.int32, device=device)
         stamps = (schedule.sms, self._tasks.shape[1] + 1, len(layout.Event)) if timeline else (0,)
@@ -122,6 +123,7 @@ class Launcher:
             "bank": self._banks[0],
             "next_bank": self._banks[1],
             "layers": self._layers,
+            "shared_experts": self._shared_experts,
             "biases": self._biases,
             "embedding": weights.embedding,
             "rope_frequencies": self._frequencies,

@@ -48,6 +48,7 @@ _STRUCTS = {
         const float* kv_scales;
         Matrix qkv; Matrix attention_out; Matrix gate_up; Matrix down;
         int rotary; int window; int group; int key_row; int value_row""",
+    "SharedExpert": "const bf16* gate; Matrix gate_up; Matrix down",
     "Step": f"""
         const Task* tasks; int tasks_per_sm; int rows; int columns;
         int bank_words; int router_sums_at; unsigned* bank; unsigned* next_bank;
@@ -59,7 +60,8 @@ _STRUCTS = {
         bf16* attended; bf16* activations;
         const bool* allowed_experts; int* chosen_experts; int64_t* expert_usage;
         int64_t* timeline; Fault* faults; int timeout_ticks;
-        const bf16* inputs; const bf16* const* biases; Matrix projection""",
+        const bf16* inputs; const bf16* const* biases; Matrix projection;
+        const SharedExpert* shared_experts""",
 }
 
 
@@ -75,7 +77,7 @@ def _structure(struct: str) -> type[ctypes.Structure]:
     return cast(type[ctypes.Structure], _TYPES[struct])
 
 
-Fault, Matrix, Pool, Layer, Step = map(_structure, _STRUCTS)
+Fault, Matrix, Pool, Layer, SharedExpert, Step = map(_structure, _STRUCTS)
 
 
 def task_words(task: Task) -> list[int]:
@@ -97,10 +99,9 @@ def header(geometry: Geometry, columns: int, timeline: bool) -> str:
     for descriptor in (Wait, Task):
         members = (f"{kind.__name__} {name};" for name, kind in get_type_hints(descriptor).items())
         lines.append(f"struct {descriptor.__name__} {{ {' '.join(members)} }};")
-    for struct in (Fault, Matrix, Pool, Layer, Step):
-        name = struct.__name__
-        lines.append(f"struct {name} {{ {_STRUCTS[name]}; }};")
-        lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});")
+    for name, fields in _STRUCTS.items():
+        lines.append(f"struct {name} {{ {fields}; }};")
+        lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(_TYPES[name])});")
     return "\n".join([*lines, "}", ""])
 
 
@@ -121,6 +122,8 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "CacheGroups": MAX_CACHE_GROUPS,
         "Experts": geometry.expert_count,
         "TopK": geometry.top_k,
+        "HasSharedExpert": geometry.has_shared_expert,
+        "RouterRows": geometry.router_rows,
         "Softmax": experts is not None and experts.scoring == "softmax",
         "Renormalise": experts is not None and experts.renormalise,
         "ParallelBlocks": spec.block == "parallel",
@@ -143,7 +146,8 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "Prefetches": geometry.prefetches(columns),
         "MaxPositions": min(geometry.positions, columns),
         "MaxColumns": MAX_COLUMNS,
-        "MaxUsedExperts": min(geometry.expert_count, columns * geometry.top_k),
+        "MaxUsedExperts": min(geometry.expert_count, columns * geometry.top_k)
+        + geometry.has_shared_expert,
         "SharedBytes": geometry.shared_bytes,
         "SquaresStride": geometry.squares_stride,
         "OwnedRows": geometry.owned_tiles * TILE_ROWS,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mk_runtime.megakernel.geometry import Geometry
+from mk_runtime.models.spec import ExpertMlp
 from mk_runtime.sizes import MAX_CACHE_GROUPS, MAX_COLUMNS, pages_for
 
 
@@ -46,7 +47,10 @@ class StepState:
             return torch.zeros(shape, dtype=kind, device=device)
 
         partials = (geometry.positions * geometry.partials_per_position, mixer.query_heads)
-        mlp_rows = max(getattr(layer.mlp, "experts", 1) * layer.mlp.width for layer in spec.layers)
+        mlp_rows = max(
+            mlp.width * (geometry.router_rows if isinstance(mlp, ExpertMlp) else 1)
+            for mlp in (layer.mlp for layer in spec.layers)
+        )
         return StepState(
             tokens=zeros(torch.int32, columns),
             positions=zeros(torch.int32, columns) - 1,

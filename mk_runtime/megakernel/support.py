@@ -39,6 +39,9 @@ def why_shape_unsupported(geometry: Geometry) -> str | None:
         ),
         "FP8 with both row scales and block scales": len(geometry.scale_blocks) > 1,
         "expert layers that differ from each other": len(routers) > 1,
+        "a shared expert that is wider or narrower than the others": any(
+            mlp.shared_width not in (0, mlp.width) for mlp in routers
+        ),
         "more than 256 experts, or more than 32 a token": (
             geometry.expert_count > 256 or geometry.top_k > 32
         ),
@@ -57,9 +60,7 @@ def why_shape_unsupported(geometry: Geometry) -> str | None:
 
 def _missing_operations(spec: ModelSpec) -> list[str]:
     """Those of the forward pass for which the kernel has no code."""
-    layers = spec.layers
     used = {
         "Gated DeltaNet": spec.delta_net is not None,
-        "a shared expert": any("shared_down" in spec.matrices(layer) for layer in layers),
     }
     return [name for name, is_used in used.items() if is_used]

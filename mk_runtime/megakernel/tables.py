@@ -1,6 +1,7 @@
 """Writes a schedule and a model's weights as the tables that the kernel reads."""
 
 import ctypes
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -67,9 +68,20 @@ class WeightTables:
 
         return torch.tensor([*map(addresses, self._weights.layers)], dtype=torch.int64)
 
+    def shared_experts(self) -> Tensor:
+        """One entry a layer, which is zeros if it has none."""
+
+        def entry(own: LayerWeights) -> ctypes.Structure:
+            if own.shared_gate_up is None or own.shared_down is None:
+                return layout.SharedExpert()
+            matrices = map(self.matrix, (own.shared_gate_up, own.shared_down))
+            return layout.SharedExpert(pointer(own.shared_gate), *matrices)
+
+        return _table(map(entry, self._weights.layers))
+
     def layers(self, pools: KvPools) -> Tensor:
         """One entry a layer, and a last one that holds the head's norm."""
-        spec, table = pools.spec, bytearray()
+        spec, table = pools.spec, []
         for index, (layer, own) in enumerate(zip(spec.layers, self._weights.layers, strict=True)):
             group, place = pools.place(index)
             plane_rows = pools.tensors[group].shape[2:-1].numel()
@@ -89,6 +101,9 @@ class WeightTables:
                 key_row=2 * place * plane_rows,
                 value_row=(2 * place + 1) * plane_rows,
             )
-            table += bytes(entry)
-        table += bytes(layout.Layer(norm=pointer(self._weights.final_norm)))
-        return torch.frombuffer(table, dtype=torch.uint8)
+            table.append(entry)
+        return _table([*table, layout.Layer(norm=pointer(self._weights.final_norm))])
+
+
+def _table(entries: Iterable[ctypes.Structure]) -> Tensor:
+    return torch.frombuffer(bytearray().join(map(bytes, entries)), dtype=torch.uint8)

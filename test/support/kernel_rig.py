@@ -92,7 +92,13 @@ def hybrid(name, kinds, **changes):
 SMALL_GATED = hybrid(
     "qwen3.8-27b", "ff", hidden_size=192, intermediate_size=128, num_attention_heads=14
 ) | {"num_key_value_heads": 2}
+SMALL_SHARED = hybrid("qwen3.6-35b-a3b", "ff", hidden_size=192, head_dim=64, num_experts=32) | {
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
 OTHERS["qwen3.8-27b-attention"] = hybrid("qwen3.8-27b", "ff")
+OTHERS["qwen3.6-35b-a3b-attention"] = hybrid("qwen3.6-35b-a3b", "ff")
 
 
 def vary_block_scales(weights):

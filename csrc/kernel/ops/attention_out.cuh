@@ -11,6 +11,9 @@ MK_DEVICE void plan(Planner& planner) {
   const Layer& layer = planner.layer;
   const auto next = kParallelBlocks ? norm::Publication{}
                                     : norm::prepare(task, layer.mlp_norm, layer.router, task.layer);
+  static_assert(!(kHasSharedExpert && kParallelBlocks));
+  if (kHasSharedExpert && layer.router)
+    router::fetch_shared_gate(task, planner.step.shared_experts[task.layer].gate);
   planner.emit(true, next.word, [&](Job& job) {
     job.router_layer = next.router_layer;
     matmul::describe_owned(job, task, layer.attention_out, planner.step.attended);

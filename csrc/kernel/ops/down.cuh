@@ -17,8 +17,11 @@ MK_DEVICE void plan(Planner& planner) {
       job.columns = used.columns;
       job.carries = !last;
       job.router_layer = next.router_layer;
-      matmul::describe_owned(job, planner.task, planner.layer.down,
-                             planner.step.activations + place * kMaxColumns * width, used.expert);
+      const bool apart = is_shared(used.expert);
+      matmul::describe_owned(
+          job, planner.task,
+          apart ? planner.step.shared_experts[planner.task.layer].down : planner.layer.down,
+          planner.step.activations + place * kMaxColumns * width, apart ? 0 : used.expert);
     });
   }
   if (planner.task.first == 0 && planner.routed != kNoCounter) top_k::report(planner);

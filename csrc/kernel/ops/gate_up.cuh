@@ -24,14 +24,16 @@ MK_DEVICE void plan(Planner& planner) {
     planner.emit(unit == end, 0, [&](Job& job) {
       job.columns = used.columns;
       job.expert = planner.routed == kNoCounter ? kDense : used.expert;
-      const Product product{.weights = planner.layer.gate_up,
+      const bool apart = is_shared(used.expert);
+      const Product product{.weights = apart ? planner.step.shared_experts[task.layer].gate_up
+                                             : planner.layer.gate_up,
                             .input = planner.step.normed,
                             .tiles = 2 * units,
                             .normed = true,
                             .first_output = place * kMaxColumns * width + within * kTileRows,
                             .output_stride = width};
       matmul::describe(job, product, [&](int tile) {
-        return (2 * used.expert + tile % 2) * width + (within + tile / 2) * kTileRows;
+        return (2 * (apart ? 0 : used.expert) + tile % 2) * width + (within + tile / 2) * kTileRows;
       });
     });
   }

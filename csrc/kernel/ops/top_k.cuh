@@ -2,7 +2,7 @@
 //
 // Every planner chooses for itself from the same logits, which saves a hand-off. The logits still
 // lack their 1 / rms, which does not change their order. A dense MLP counts as one expert that
-// every column takes.
+// every column takes, and so does a shared expert.
 #pragma once
 
 #include "kernel/ops/router.cuh"
@@ -38,7 +38,7 @@ struct Logits {
     for (int c = 0; c < kAtOnce; ++c)
 #pragma unroll
       for (int i = 0; i < kExpertsPerLane; ++i)
-        if (lane_id() + 32 * i < kExperts) of[c][i] = __ldcg(own + c * kExperts + 32 * i);
+        if (lane_id() + 32 * i < kExperts) of[c][i] = __ldcg(own + c * kRouterRows + 32 * i);
   }
 };
 
@@ -93,7 +93,8 @@ MK_DEVICE void report(const Planner& planner) {
           expert_of(shared().choices[k][lane_id()]);
   auto* usage =
       reinterpret_cast<unsigned long long*>(step.expert_usage) + 2 * __popc(planner.active);
-  if (lane_id() < 2) atomicAdd(usage + lane_id(), lane_id() == 0 ? 1 : planner.used_experts);
+  if (lane_id() < 2)
+    atomicAdd(usage + lane_id(), lane_id() == 0 ? 1 : planner.used_experts - kHasSharedExpert);
 }
 
 // Lists the layer's used experts in shared memory, in rising order, each with its columns.
@@ -103,11 +104,15 @@ MK_DEVICE void run(Planner& planner) {
   planner.routed = ready.counter;
   __syncwarp();
   unsigned takers[kExpertsPerLane] = {};
+  long long shared_gate = 0;  // lane c's is column c's
   if (ready.counter == kNoCounter) {
     if (lane_id() == 0) takers[0] = planner.active;
   } else {
     await(planner.step, ready, planner.task_index);
     const int columns = 32 - __clz(planner.active);
+    if (kHasSharedExpert && lane_id() < kColumns)
+      shared_gate = __ldcg(router::own_sums(planner.step, planner.task.layer, lane_id()) -
+                           lane_id() + kSharedExpert);
     Logits upcoming(planner, 0);
 #pragma unroll 1
     for (int first = 0; first < min(columns, kColumns); first += kAtOnce) {
@@ -126,6 +131,11 @@ MK_DEVICE void run(Planner& planner) {
     if (columns != 0) shared().used[place] = {lane_id() + 32 * i, columns};
     planner.used_experts += __popc(lanes);
   }
+  if (kHasSharedExpert && ready.counter != kNoCounter) {
+    if (lane_id() < kColumns) shared().shared_gates[lane_id()] = shared_gate / router::kFixedPoint;
+    if (lane_id() == 0) shared().used[planner.used_experts] = {kSharedExpert, planner.active};
+    ++planner.used_experts;
+  }
   __syncwarp();
 }
 
@@ -133,6 +143,8 @@ MK_DEVICE void run(Planner& planner) {
 MK_DEVICE float weight_of(int column, int expert) {
   static_assert(kRenormalise || !kSoftmax, "only the chosen logits are at hand");
   if (expert == kDense) return 1;
+  if (is_shared(expert))
+    return sigmoid(shared().shared_gates[column] * shared().inverse_rms[column]);
   const bool chosen = lane_id() < kTopK;
   const unsigned key = shared().choices[chosen ? lane_id() : 0][column];
   const float logit = logit_of(key) * shared().inverse_rms[column];

@@ -55,7 +55,7 @@ class ReferenceInterpreter:
         self._positions = {c: p for c, p in enumerate(state.positions.tolist()) if p >= 0}
         self._live = torch.tensor(list(self._positions), device=state.logits.device)
         self._residual = torch.zeros_like(state.normed, dtype=torch.float32)
-        sums = (len(weights.layers), len(self._live), geometry.expert_count)
+        sums = (len(weights.layers), len(self._live), geometry.router_rows)
         self._router_sums = self._residual.new_zeros(sums)
 
     def run(self, tasks: Iterable[Task]) -> None:
@@ -197,6 +197,8 @@ class ReferenceInterpreter:
         owner = task.first // self._geometry.owned_tiles
         state.squares[self._live, owner] = residual.square().sum(1)
         if routed_layer is not None and (router := layers[routed_layer].router) is not None:
+            if (shared_gate := layers[routed_layer].shared_gate) is not None:
+                router = torch.cat([router, shared_gate])
             self._router_sums[routed_layer] += _linear(normed, Matrix(router[:, rows]))
 
     def _inverse_rms(self, columns: Tensor) -> Tensor:
@@ -215,12 +217,12 @@ class ReferenceInterpreter:
         layer, mlp = self._weights.layers[task.layer], self._spec.layers[task.layer].mlp
         if not isinstance(mlp, ExpertMlp):
             return [_UsedExpert(layer.gate_up, layer.down, self._live, self._residual.new_ones(1))]
-        logits = self._router_sums[task.layer]
+        logits, gates = self._router_sums[task.layer].tensor_split([mlp.experts], 1)
         if self._allowed_experts is not None:
             logits = logits.where(self._allowed_experts[task.layer, self._live], -math.inf)
         chosen = logits.topk(mlp.top_k).indices
         scores = expert_scores(mlp, logits * self._inverse_rms(self._live), chosen)
-        return [
+        used = [
             _UsedExpert(
                 layer.gate_up[expert],
                 layer.down[expert],
@@ -229,6 +231,10 @@ class ReferenceInterpreter:
             )
             for expert in chosen.unique().tolist()
         ]
+        if layer.shared_gate_up and layer.shared_down:
+            weights = (gates * self._inverse_rms(self._live)).sigmoid()
+            used.append(_UsedExpert(layer.shared_gate_up, layer.shared_down, self._live, weights))
+        return used
 
     def _splits(self, task: Task) -> list[_Split]:
         window, first = self._spec.layers[task.layer].mixer.window, self._spec.attention.first_key
