@@ -113,6 +113,7 @@ def _block_counts(geometry: Geometry, value_bytes: int) -> int:
 
 def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, int | float]:
     spec, mixer, experts = geometry.spec, geometry.attention, geometry.experts
+    routed = min(geometry.expert_count, columns * geometry.top_k)
     return {
         "Hidden": spec.hidden_size,
         "Vocab": spec.vocab_size,
@@ -146,8 +147,7 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "Prefetches": geometry.prefetches(columns),
         "MaxPositions": min(geometry.positions, columns),
         "MaxColumns": MAX_COLUMNS,
-        "MaxUsedExperts": min(geometry.expert_count, columns * geometry.top_k)
-        + geometry.has_shared_expert,
+        "MaxUsedExperts": routed + geometry.has_shared_expert,
         "SharedBytes": geometry.shared_bytes,
         "SquaresStride": geometry.squares_stride,
         "OwnedRows": geometry.owned_tiles * TILE_ROWS,

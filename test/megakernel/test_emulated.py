@@ -4,7 +4,14 @@ import pytest
 
 from support.emulator import emulated_gpu
 from support.kernel_bench import Bench
-from support.kernel_rig import OTHERS, SMALL, SMALL_BLOCKS, SMALL_GATED, SMALL_SEQUENTIAL
+from support.kernel_rig import (
+    OTHERS,
+    SMALL,
+    SMALL_BLOCKS,
+    SMALL_GATED,
+    SMALL_SEQUENTIAL,
+    SMALL_SHARED,
+)
 
 # Drafts cross the edge of a page (64), and that of the window (150) does too.
 LENGTHS = [700, 0, 60, 209, 5000, 149, 63, 1, 17]
@@ -72,6 +79,14 @@ def test_gated_heads_of_256_with_partial_rope_and_centred_norms(fp8):
         bench.assert_accurate([0, 2], steps=2)
         bench.assert_drafts_accurate([1], [8], steps=1)
         bench.assert_drafts_accurate([3, 2], [4, 3], steps=2)
+
+
+@pytest.mark.slow
+def test_a_shared_expert():
+    with emulated_gpu(5, [4]):
+        bench = Bench(SMALL_SHARED, [0, 60, 30], 8, "cpu", max_columns=4)
+        bench.assert_accurate([0, None, 2, 1], steps=2)
+        bench.assert_top_experts(2, layer=1, steps=1)
 
 
 def test_fp8_kv(fp8_kv):

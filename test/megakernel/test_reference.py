@@ -16,6 +16,7 @@ from support.kernel_rig import (
     SMALL_BLOCKS,
     SMALL_GATED,
     SMALL_SEQUENTIAL,
+    SMALL_SHARED,
     Rig,
     relative_errors,
 )
@@ -65,7 +66,9 @@ def test_an_fp8_cache_matches_transformers_on_the_same_rounded_kv():
         assert relative_errors(logits[index], expected).max() < 1e-4
 
 
-@pytest.mark.parametrize("config", [SMALL_BLOCKS, SMALL_GATED], ids=["block-scales", "gated"])
+@pytest.mark.parametrize(
+    "config", [SMALL_BLOCKS, SMALL_GATED, SMALL_SHARED], ids=["block-scales", "gated", "shared"]
+)
 def test_the_other_families_match_transformers(config):
     rig = Rig(config, LENGTHS[:2], STEPS, torch.float32, "cpu")
     for index, logits in enumerate(interpret(rig, 15, range(2), seed=3)[:2]):

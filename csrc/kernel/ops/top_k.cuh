@@ -26,8 +26,8 @@ MK_DEVICE float logit_of(unsigned key) {
 using router::kExpertsPerLane;
 // One warp is bound by latency, so it works on several columns side by side. The build for four
 // columns takes two at a time: with all four bit positions of `takers` constant, ptxas 13.0 has
-// packed the wrong predicates into them.
-constexpr int kAtOnce = kColumns > 4 ? 4 : kColumns > 1 ? 2 : 1;
+// packed the wrong predicates into them. More than 128 experts leave registers for only two.
+constexpr int kAtOnce = kColumns > 4 && kExperts <= 128 ? 4 : kColumns > 1 ? 2 : 1;
 
 struct Logits {
   long long of[kAtOnce][kExpertsPerLane] = {};
