@@ -6,6 +6,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from mk_frontend import tokenizer as tokens
+from mk_frontend.errors import StartupError
 from mk_frontend.sglang_compat.tokenizer_loader import load_tokenizer
 
 # Its numbers, its decomposed accent and its last word each trip some class's own rules.
@@ -39,3 +40,12 @@ def test_the_ids_are_those_of_tokenizer_json(tmp_path, name, suffix):
 def test_a_first_token_that_only_the_config_asks_for_is_added(tmp_path):
     expected = write(tmp_path, tokenizer_class="LlamaTokenizerFast", add_bos_token=True)
     assert tokens.encode(load_tokenizer(str(tmp_path)), [TEXT]) == [[0, *expected]]
+
+
+def test_a_tokenizer_that_loads_without_its_vocabulary_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_5"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    (tmp_path / "vocab.json").write_text('{"a": 0}')
+    (tmp_path / "merges.txt").write_text("")
+    with pytest.raises(StartupError, match="no vocabulary"):
+        load_tokenizer(str(tmp_path))
