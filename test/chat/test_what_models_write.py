@@ -49,6 +49,7 @@ def test_a_call_to_an_unknown_tool_is_passed_on(api, rig, family):
         "d = {'k': 'v'}",
         "<a><function>f</function></a>\n<b/>",
         "</tool_call> <|END_ACTION|> </think>",
+        "a\n</parameter></function>\n</parameter> <parameter=path>\nb",
     ],
 )
 def test_quotes_and_markers_in_an_argument_arrive_unchanged(api, rig, family, body):
@@ -68,6 +69,13 @@ def test_a_call_that_is_drafted_in_thinking_stays_there(api, rig, family):
     thought = f"I could run\n{family.writes(None, '', [('save', {'path': 'a'})])}\nbut will look."
     said = answer(api, rig, family.writes(thought, "", [FIND]))
     assert (said.reasoning, said.parsed_calls) == (thought, [FIND])
+
+
+@pytest.mark.parametrize("name", [name for name in CALLING if FAMILIES[name].thinking])
+def test_thinking_may_mention_its_own_end(api, rig, family):
+    thought = "The file spells `</think>`, and <|END_THINKING|> as well."
+    said = answer(api, rig, family.writes(thought, "It does."))
+    assert (said.reasoning, said.text) == (thought, "It does.")
 
 
 @pytest.mark.parametrize("name", [name for name in CALLING if FAMILIES[name].thinking])

@@ -59,6 +59,14 @@ def test_only_the_start_of_an_answer_can_open_thinking():
     assert answer("qwen", "<think>", prefilled=True) == Answer(text="<think>")
 
 
+@pytest.mark.parametrize("mention", ["`</think>`", '"</think>"', "a </think> tag"])
+def test_a_mention_of_its_end_closes_thinking_only_if_nothing_else_does(mention):
+    thought = f"It has {mention} here."
+    assert answer("qwen", f"<think>\n{thought}\n</think>\n\nYes.") == Answer(thought, "Yes.")
+    assert answer("qwen", f"<think>\n{thought}", cut_off=True) == Answer(thought)
+    assert answer("qwen", f"<think>\n{thought}") == Answer(*thought.split("</think>"))
+
+
 def as_call(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
@@ -79,9 +87,14 @@ CASES = [
     ("qwen", JSON.replace("}}", "}"), Answer(calls=(LS,))),
     ("qwen", JSON.replace("}}", ""), Answer("", "", (("run", '{"cmd": "ls"\n'),), {0})),
     ("qwen", f'<tool_call>{{"\n{JSON}', Answer("", '<tool_call>{"', (LS,))),
+    ("qwen", JSON.replace("}}", '}, "id": "a", "why": 1}'), Answer(calls=(LS,))),
+    ("qwen", JSON.replace("}}", '}, "n": 2}'), Answer(calls=(("run", LS[1] + ', "n": 2}'),))),
+    ("qwen", as_call('{"name": "run", "n": 2, "arguments": {}}'), TEXT),
     ("qwen3_coder", "Qwen wraps a call in `<tool_call>` tags.", TEXT),
     ("qwen3_coder", "Write <function=run> first.", TEXT),
+    ("qwen3_coder", "Write `" + FUNCTION.replace("\n", "") + "` to list.", TEXT),
     ("qwen3_coder", FUNCTION.replace("run", "rnu"), TEXT),
+    ("qwen3_coder", XML.replace("</parameter>", "</parameter> "), Answer(calls=(LS,))),
     ("qwen3_coder", f"Reading.\n\n{FUNCTION}\n</tool_call>", Answer("", "Reading.", (LS,))),
     ("qwen3_coder", XML.replace("\n", ""), Answer(calls=(LS,))),
     ("qwen3_coder", with_value("\n"), Answer(calls=(("run", '{"cmd": ""}'),))),
@@ -92,6 +105,7 @@ CASES = [
     ),
     ("llama3", '{"name": "Ada", "born": 1815}', TEXT),
     ("llama3", '{"name": "run"}', TEXT),
+    ("llama3", '{"name": "GPT", "parameters": {"layers": 12}, "year": 2018}', TEXT),
     ("llama3", f"A call looks like {LLAMA}", TEXT),
     ("llama3", "<|python_tag|>print(1)", TEXT),
     ("llama3", f"Now.<|python_tag|>{LLAMA}", Answer("", "Now.", (LS,))),
@@ -104,6 +118,11 @@ CASES = [
 @pytest.mark.parametrize(("calls", "output", "expected"), CASES)
 def test_cases_whole_and_split_at_every_place(calls, output, expected):
     assert answer(calls, output) == (Answer(text=output) if expected is TEXT else expected)
+
+
+def test_a_brace_and_a_comma_after_a_forgotten_escape_do_not_end_the_arguments():
+    ((_, arguments),) = answer("qwen", JSON.replace("ls", 'f("}, 2)')).calls
+    assert arguments.startswith('{"cmd": "f("}, 2)"}')
 
 
 def test_llamas_answer_in_json_streams():

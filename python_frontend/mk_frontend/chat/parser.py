@@ -15,6 +15,9 @@ from mk_frontend.chat.parser_choice import parsers_for
 
 __all__ = ["OutputFormat", "OutputParser", "Parser", "Tools"]
 
+# An answer hardly ever begins with one of these, but a sentence about a marker goes on with one.
+_AFTER_A_MENTION = " `'\".,:;)"
+
 
 class Parser(Protocol):
     def feed(self, text: str) -> list[Event]: ...
@@ -120,12 +123,19 @@ class OutputParser:
         ends = (thinking.padding + thinking.end, thinking.end)
         yield from source.until((*ends, *thinking.other_ends, *self._openers), out.reasoning)
         # A call from here on is a draft if the thinking is closed later, and real if the model
-        # stops without closing it. It is held back until that is known.
-        held = source.position
-        end = yield from source.until(ends)
+        # stops without closing it. The same goes for an end marker that the model seems only to
+        # mention. The rest is held back until that is known.
+        held, mentions = source.position, []
+        while (end := (yield from source.until(ends))) == thinking.end:
+            if not (yield from source.looking_at(*(end + each for each in _AFTER_A_MENTION))):
+                break
+            mentions.append(source.position)
+            source.position += len(end)
         if not (end or self._cut_off):
-            source.position = held
-            return
+            if not mentions:
+                source.position = held
+                return
+            source.position, end = mentions[0], thinking.end
         out.reasoning(source.since(held))
         source.position += len(end)
         yield from source.accept(thinking.padding * 2, thinking.padding)

@@ -21,6 +21,7 @@ OPENS_THINKING = re.compile(r"<think>(?!.*</think>)", re.DOTALL)
 def parsers_for(template: str) -> dict[str, str | None]:
     """The parsers' names, under the keys that SGLang's `ServerArgs` has for them."""
     _, has_prompt, generation_prompt = template.rpartition("add_generation_prompt")
+    reasoning: str | None
     if "<|START_THINKING|>" in template:
         reasoning = "cohere_command4"
     elif "enable_thinking" in template:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 
 from mk_frontend.chat.events import EventWriter
 from mk_frontend.chat.formats.base import Tools
@@ -14,7 +15,8 @@ _ARGUMENT_KEYS = ("parameters", "arguments")
 _KEYS = {*_NAME_KEYS, *_MISPLACED_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id"}
 
 # Besides JSON's own: a marker, Llama's separator, and the end of the output.
-_AFTER_A_VALUE = (",", "}", "]", "<", ";", "")
+_AFTER_A_VALUE = ("}", "]", "<", ";", "")
+_AFTER_A_COMMA = ("{", *_AFTER_A_VALUE)
 _SCALAR = re.compile(r"[\w.+-]*")
 # Outside a string JSON has no "<", so a call that lacks a brace stops at the next marker.
 _UNQUOTED = re.compile(r'[^"{}\[\]<\\]*')
@@ -34,10 +36,13 @@ def read_json_call(
             return False
         start = source.position
         name = _name(fields, tools)
-        if key in _ARGUMENT_KEYS and name and not started and (yield from source.looking_at("{")):
+        is_call = name and (closer or name in tools.schemas) and not _has_stray(fields, name, tools)
+        streams = is_call and key in _ARGUMENT_KEYS and not started
+        if streams and (yield from source.looking_at("{")):
             started = True
             out.start_call(name)
-            if not (yield from _read_value(source, out.arguments, closer)):
+            inner_keys = {*_ARGUMENT_KEYS, *_parameters(name, tools)}
+            if not (yield from _read_value(source, out.arguments, closer, inner_keys)):
                 return True
             out.end_call()
         elif (yield from _read_value(source, discard, closer)):
@@ -51,7 +56,9 @@ def read_json_call(
 
     name = _name(fields, tools)
     arguments = next((fields[key] for key in _ARGUMENT_KEYS if key in fields), None)
-    if not name or (arguments is None and not (closer and _KEYS.issuperset(fields))):
+    if not name or _has_stray(fields, name, tools):
+        return False
+    if arguments is None and not (closer and _KEYS.issuperset(fields)):
         return False
     out.start_call(name)
     # OpenAI's API has the arguments inside a string, and some models imitate it.
@@ -65,6 +72,17 @@ def _name(fields: dict[str, str], tools: Tools) -> str:
     misplaced = [_unquote(fields[key]) for key in _MISPLACED_NAME_KEYS if key in fields]
     offered = [name for name in names + misplaced if name in tools.schemas]
     return next(filter(None, offered + names), "")
+
+
+def _parameters(name: str, tools: Tools) -> set[str]:
+    """The tool's parameters, apart from those that are named like a call's own keys."""
+    properties = tools.schemas.get(name, {}).get("properties")
+    return properties.keys() - _KEYS if isinstance(properties, dict) else set()
+
+
+def _has_stray(fields: dict[str, str], name: str, tools: Tools) -> bool:
+    """Whether an argument stands outside the arguments, so that the call would run without it."""
+    return not _parameters(name, tools).isdisjoint(fields)
 
 
 def _unquote(value: str) -> str:
@@ -87,13 +105,15 @@ def _read_key(source: Source) -> Reading[str]:
     return ""
 
 
-def _read_value(source: Source, emit: Emit, closer: str | None) -> Reading[bool]:
-    """Returns whether the value came to its end."""
+def _read_value(
+    source: Source, emit: Emit, closer: str | None, inner_keys: Collection[str] = ()
+) -> Reading[bool]:
+    """Returns whether the value came to its end. It goes on if one of `inner_keys` follows it."""
     start, depth = source.position, 0
     while mark := (yield from source.accept(*('"{[]}' if depth else '"{['))):
         if mark in "{[":
             depth += 1
-        elif mark in "}]" and (depth > 1 or (yield from _may_follow_a_value(source))):
+        elif mark in "}]" and (depth > 1 or (yield from _value_may_end(source, inner_keys))):
             depth -= 1
         emit(mark)
         if mark == '"' and not (yield from _read_string(source, emit, closer)):
@@ -107,14 +127,22 @@ def _read_value(source: Source, emit: Emit, closer: str | None) -> Reading[bool]
     return source.position > start
 
 
-def _may_follow_a_value(source: Source) -> Reading[bool]:
-    """If a model forgets to escape the quotes in `print("}")`, that brace seems to close the
-    arguments. Ending them there would give valid JSON, and a client would run half a call."""
+def _value_may_end(source: Source, inner_keys: Collection[str]) -> Reading[bool]:
+    """A model may close the arguments too early, or forget to escape the quotes in `print("}")`.
+    Ending them at that brace would give valid JSON, and a client would run half a call."""
     start = source.position
-    yield from source.skip_blank()
-    following = yield from source.peek()
+    if (yield from source.accept_spaced(",")):
+        key = yield from _read_key(source)
+        may_end = key not in inner_keys if key else (yield from _comes_next(source, _AFTER_A_COMMA))
+    else:
+        may_end = yield from _comes_next(source, _AFTER_A_VALUE)
     source.position = start
-    return following in _AFTER_A_VALUE
+    return may_end
+
+
+def _comes_next(source: Source, characters: tuple[str, ...]) -> Reading[bool]:
+    yield from source.skip_blank()
+    return (yield from source.peek()) in characters
 
 
 def _read_string(source: Source, emit: Emit, closer: str | None) -> Reading[bool]:

@@ -22,13 +22,15 @@ from mk_frontend.chat.formats.xml_values import ValueWriter, parameter_types
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^<>\n]*")
+_SPACES = re.compile(r"[ \t\r]*")
 
 
 def _read(source: Source, out: EventWriter, tools: Tools) -> Reading[bool]:
     opened = yield from source.accept_spaced(START)
     name = yield from _read_tag(source, FUNCTION)
-    # Qwen3-Coder sometimes leaves out `<tool_call>`.
-    if not name or not (opened or name in tools.schemas):
+    # Qwen3-Coder sometimes leaves out `<tool_call>`. A call within a line is then only an example.
+    is_bare_call = name in tools.schemas and (yield from _ends_the_line(source))
+    if not (name and (opened or is_bare_call)):
         return False
     following = yield from _read_next_tag(source)
     if not following:
@@ -68,24 +70,26 @@ def _read_next_tag(source: Source) -> Reading[str]:
 
 def _read_value(source: Source, emit: Emit, constrained: bool) -> Reading[str]:
     """Also reads and returns the tag that follows, without which the value goes on."""
-    start = source.position
-    on_own_lines = yield from source.accept("\n")
-    if on_own_lines and (yield from source.accept(END_PARAMETER)):
-        if following := (yield from _read_next_tag(source)):
-            return following
-        source.position = start + 1
-    # The closing tag must begin a line, unless the value began on its opening tag's line, or a
-    # grammar applies, which takes the tag for the end wherever it stands.
-    closers: tuple[str, ...] = (f"\n{END_PARAMETER}",)
-    if constrained or not on_own_lines:
-        closers += (END_PARAMETER,)
-    while closer := (yield from source.until(closers, emit)):
+    on_own_lines = bool((yield from source.accept("\n")))
+    # The closing tag must have a line of its own, unless the value began on its opening tag's line,
+    # or a grammar applies, which takes the tag for the end wherever it stands.
+    needs_line = on_own_lines and not constrained
+    closers = (f"\n{END_PARAMETER}",) if needs_line else (f"\n{END_PARAMETER}", END_PARAMETER)
+    closer = yield from source.looking_at(END_PARAMETER)  # An empty value may have no line.
+    while closer := closer or (yield from source.until(closers, emit)):
         source.position = after = source.position + len(closer)
-        if following := (yield from _read_next_tag(source)):
+        may_end = not needs_line or (yield from _ends_the_line(source))
+        if may_end and (following := (yield from _read_next_tag(source))):
             return following
         source.position = after
         emit(closer)
+        closer = ""
     return ""
+
+
+def _ends_the_line(source: Source) -> Reading[bool]:
+    yield from source.span(_SPACES)
+    return (yield from source.peek()) == "\n"
 
 
 def _grammar(tools: Tools) -> Grammar:
