@@ -17,5 +17,11 @@ LACKS = {
 
 def test_what_each_template_cannot_show(name, family):
     can = find_abilities(compile_template(family.template, {"bos_token": "<BOS>"}))
-    assert {each for each, value in vars(can).items() if not value} == LACKS.get(name, set())
+    lacks = {each for each, value in vars(can).items() if not value}
+    assert lacks == {"names", *LACKS.get(name, ())}
     assert can.efforts == (("low", "medium", "xhigh") if name == "qwen3.8" else EFFORTS)
+
+
+def test_a_template_may_show_names():
+    source = "{% for m in messages %}{{ m.name }} says {{ m.content }}{% endfor %}"
+    assert find_abilities(compile_template(source, {})).names

@@ -155,7 +155,7 @@ def test_preferred_sampling_fills_only_what_the_client_left_out(api):
 def test_without_parsers_the_output_is_raw(api):
     rig = Rig(NORTH.tokenizer(), reasoning_parser=None, tool_call_parser=None)
     rig.will_say(output := NORTH.writes("Hm.", "", [("now", {})]))
-    assert api.ask(rig, api.says(api.instructor, "RULE") + HI, TOOLS).text == output
+    assert api.ask(rig, api.says("developer", "RULE") + HI, TOOLS).text == output
     assert "RULE" in rig.prompt
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.chat_dialects import Chat
+from support.chat_dialects import Chat, Messages, Responses
 from support.chat_families import CALLING
 from support.chat_rig import Rig, rig_of
 
@@ -51,6 +51,20 @@ def test_nor_can_a_part_of_one_that_the_template_completes(rig):
         ):
             ask_with_text_everywhere(api, rig, part, part, part)
             assert control_ids(rig) == expected, part
+
+
+@pytest.mark.parametrize("api", [Messages(False), Responses(False)], ids=repr)
+def test_nor_can_the_result_of_a_hosted_tool(api, rig):
+    def ask(text):
+        items = [{"type": "mcp_call", "output": text}, *api.answer("", "Found.")]
+        items.append({"type": "shell_call_output", "output": text})
+        if isinstance(api, Messages):
+            items = api.says("assistant", [{"type": "mcp_tool_result", "content": text}])
+        api.ask(rig, api.user("Look.") + items + api.user("More."))
+        assert text in rig.prompt
+        return control_ids(rig)
+
+    assert ask(" ".join(added(rig, only_special=False).values())) == ask("a")
 
 
 def test_outside_results_a_token_that_is_not_special_still_counts():

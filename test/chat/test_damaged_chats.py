@@ -20,7 +20,7 @@ def rich_body(api):
         {"type": "search_result", "source": "a", "title": "b", "content": [api.text_part("c")]},
         {"type": "web_search_tool_result", "content": [{"type": "web_search_result", "url": "a"}]},
     ]
-    history = api.says(api.instructor, "Rule") + api.user(parts)
+    history = api.says("developer", "Rule") + api.user(parts)
     history += api.answer("Hm.", "So.", [("c", "now", {"a": "b"})]) + api.results(("c", parts))
     tools = [api.tool("now", SCHEMA, strict=True), api.tool("later", SCHEMA, defer_loading=True)]
     if api.route == "/v1/responses":

@@ -62,9 +62,28 @@ def test_a_text_document_is_read_and_a_pdf_or_audio_is_noted(api, rig):
     assert_in_order(rig.prompt, "Grüße", "A file " + NOTE, "Audio " + NOTE, "new " + NOTE)
 
 
+@pytest.mark.parametrize(("encoding", "read"), [("utf-16", "Café au"), ("latin-1", "Caf\ufffd au")])
+def test_a_text_document_need_not_be_utf_8(api, encoding, read):
+    data, rig = base64.b64encode("Café au lait".encode(encoding)).decode(), rig_of("plain")
+    api.ask(rig, api.user([api.file("text/csv", data)]))
+    assert read in rig.prompt
+
+
+def test_names_refusals_and_spoken_answers_are_not_dropped(rig):
+    answer = {"role": "assistant", "content": "TEXT", "refusal": "REFUSAL", "audio": {"id": "a"}}
+    Chat(False).ask(rig, [{"role": "user", "name": "Ada", "content": "ASK"}, answer])
+    assert_in_order(rig.prompt, "Ada: ASK", "TEXT", "REFUSAL", "Audio " + NOTE)
+
+
+@pytest.mark.parametrize("api", [Responses(False), Messages(False)], ids=repr)
+def test_calls_in_another_routes_form_are_refused_rather_than_lost(api):
+    reply = api.send(rig_of("stand-in"), after_a_call(Chat(False), "RESULT")[:2], TOOLS)
+    assert reply.status_code == 400 and "tool_calls" in reply.text
+
+
 def test_instructions_stay_in_their_place(api, rig):
     def rule(text):
-        return api.says(api.instructor, text)
+        return api.says("system" if text == "RULE-3" else "developer", text)
 
     history = rule("RULE-1") + rule("RULE-2") + api.user("ASK-1") + rule("RULE-3")
     api.ask(rig, history, TOOLS)
@@ -80,6 +99,8 @@ def test_a_chat_need_not_open_with_the_user(api, rig):
     assert "RULE" in rig.prompt
     api.ask(rig, after_a_call(api, "RESULT")[1:] + api.user("ASK"), TOOLS)
     assert_in_order(rig.prompt, "ARGUMENT", "RESULT", "ASK")
+    api.ask(rig, api.user(text := "<tool_response>RESULT</tool_response>"))
+    assert text in rig.prompt
 
 
 @pytest.mark.parametrize("level", ["none", "minimal", "high", "max"])
@@ -271,6 +292,9 @@ def test_hosted_items_in_the_history_become_text(rig, stream):
     api.ask(rig, api.user("ASK") + items, TOOLS)
     assert_in_order(rig.prompt, "ASK", "QUERY", NOTE, "OUTPUT", "WIKI", "No tools were found.")
     assert "SECRET" not in rig.prompt
+
+    api.ask(rig, api.user("ASK") + items[:1] + api.answer("", "FOUND") + api.user("MORE"))
+    assert '"QUERY"}}]\nFOUND' in rig.prompt
 
 
 @pytest.mark.parametrize("name", CALLING)

@@ -61,7 +61,6 @@ class Chat(Dialect):
     route, messages, limit, stop = "/v1/chat/completions", "messages", "max_tokens", "stop"
     defaults = {}  # noqa: RUF012
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}}  # noqa: RUF012
-    instructor = "developer"
 
     def tool(self, name, schema, **more):
         function = {"name": name, "description": f"About {name}.", "parameters": schema}
@@ -118,7 +117,6 @@ class Responses(Dialect):
     route, messages, limit, stop = "/v1/responses", "input", "max_output_tokens", "stop"
     defaults = {"store": False}  # noqa: RUF012
     image = {"type": "input_image", "image_url": f"data:image/png;base64,{PNG}"}  # noqa: RUF012
-    instructor = "developer"
 
     def text_part(self, text):
         return {"type": "input_text", "text": text}
@@ -183,7 +181,6 @@ class Messages(Dialect):
     route, messages, limit, stop = "/v1/messages", "messages", "max_tokens", "stop_sequences"
     defaults = {"max_tokens": 30_000}  # noqa: RUF012
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}  # noqa: RUF012
-    instructor = "system"
 
     def tool(self, name, schema, **more):
         return {"name": name, "description": f"About {name}.", "input_schema": schema} | more

@@ -1,6 +1,7 @@
 """Turns the content of a message, in any API's parts, into text that a text model can read."""
 
 import base64
+import codecs
 import contextlib
 from typing import Any
 
@@ -50,16 +51,21 @@ def part_text(part: Any, tools: Toolbox) -> str:
         source = source.get("url") if isinstance(source, dict) else source
         found = text_of(part.get("content"), tools)
         return join_parts([string(part, "title"), str(source or ""), found])
-    if kind.endswith(("tool_use", "tool_result")):
+    if is_hosted(part):
         return hosted_item(part)
-    return _left_out(_medium(kind) or f"A part of type {kind or 'unknown'}")
+    return left_out(_medium(kind) or f"A part of type {kind or 'unknown'}")
+
+
+def is_hosted(part: Json) -> bool:
+    """Whether it is a call or result that stands among the text, as those of hosted tools do."""
+    return string(part, "type").endswith(("tool_use", "tool_result"))
 
 
 def hosted_item(item: Json) -> str:
     """A call to a tool that another server ran, or its result."""
     fields = {name: value for name, value in item.items() if name != "type"}
     if item["type"] == "image_generation_call":
-        fields["result"] = _left_out("An image")
+        fields["result"] = left_out("An image")
     return f"[{item['type']}: {msgspec.json.encode(_readable(fields)).decode()}]"
 
 
@@ -70,7 +76,7 @@ def _readable(value: Any) -> Any:
         return value
     kind = str(value.get("type"))
     if what := "A file" if kind == "base64" else _medium(kind):
-        return _left_out(what)
+        return left_out(what)
     return {name: _readable(each) for name, each in value.items() if name not in _OPAQUE}
 
 
@@ -78,7 +84,7 @@ def _medium(kind: str) -> str | None:
     return next((what for word, what in _MEDIA.items() if word in kind), None)
 
 
-def _left_out(what: str) -> str:
+def left_out(what: str) -> str:
     return f"[{what} was left out here, because this model reads only text.]"
 
 
@@ -89,16 +95,20 @@ def _document(part: Json, tools: Toolbox) -> str:
     elif source.get("type") == "content":
         text = text_of(source.get("content"), tools)
     else:
-        text = _file("", string(source, "data"))
+        text = _file("", string(source, "data"), string(source, "media_type"))
     return join_parts([title, string(part, "context"), text])
 
 
-def _file(name: str, data: str) -> str:
+def _file(name: str, data: str, media_type: str = "") -> str:
     """`data` is base64, bare or as a data URL. Clients label a text file with any media type."""
     text = ""
     if len(data) <= 2 * MAX_TEXT_BYTES:
+        is_text = media_type.startswith("text/") or data.startswith("data:text/")
         with contextlib.suppress(ValueError):
-            text = base64.b64decode(data.rpartition(",")[2]).decode("utf-8-sig")
+            raw = base64.b64decode(data.rpartition(",")[2])
+            is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            encoding = "utf-16" if is_wide else "utf-8-sig"
+            text = raw.decode(encoding, "replace" if is_text else "strict")
     if not text or "\0" in text or text.startswith("%PDF"):
-        return _left_out(f"The file {name}" if name else "A file")
+        return left_out(f"The file {name}" if name else "A file")
     return join_parts([name, text])

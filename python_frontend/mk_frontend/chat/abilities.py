@@ -22,6 +22,8 @@ class Abilities:
     """A chat without any message of the user."""
     any_opening: bool
     """With tools, a chat whose first turn is not the user's."""
+    names: bool
+    """The `name` of a message's author."""
     tools: bool
     calls: bool
     """Calls and their results."""
@@ -68,6 +70,7 @@ def find_abilities(render: Render) -> Abilities:
         repeated_roles=shows(user, _says("user", 2)),
         no_user=shows(system, tools=tools),
         any_opening=shows(*opening, user, tools=tools),
+        names="probed_name" in rendered((user | {"name": "probed_name"},)),
         tools="probed_tool" in rendered((user,), tools=tools),
         calls=calls,
         several_calls=shows(user, _calls("", 3, 4), _result(3, 5), _result(4, 6), tools=tools),

@@ -47,6 +47,8 @@ class Message:
     call_id: str | None = None
     """Of the call that a tool's message answers."""
     name: str | None = None
+    has_hosted_item: bool = False
+    """Whether the text holds a call or result of a tool that another server ran."""
 
 
 @dataclass
@@ -136,10 +138,12 @@ def _with_addenda_in_results(turns: Iterable[Message]) -> list[Message]:
 
 def _as_answers(run: list[Message]) -> list[Message]:
     """Joins the items of one answer. Messages that all hold text and no call stay apart."""
-    if len(run) > 1 and any(item.calls or not item.text for item in run):
+    if len(run) > 1 and any(item.calls or item.has_hosted_item or not item.text for item in run):
         text = join_parts(item.text for item in run)
         reasoning = join_parts(item.reasoning for item in run)
-        run = [Message("assistant", text, reasoning, [c for item in run for c in item.calls])]
+        calls = [call for item in run for call in item.calls]
+        is_hosted = any(item.has_hosted_item for item in run)
+        run = [Message("assistant", text, reasoning, calls, has_hosted_item=is_hosted)]
     if run[-1].calls and run[-1].text.isspace():
         run[-1].text = ""
     return run

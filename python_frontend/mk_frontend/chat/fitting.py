@@ -38,9 +38,8 @@ def fit(messages: list[Json], tools: list[Json], can: Abilities) -> list[Json]:
     if not can.text_with_calls:
         turns = list(_text_before_calls(turns))
 
-    roles = [turn["role"] for turn in turns]
-    opens_wrongly = tools and not can.any_opening and roles[:1] != ["user"]
-    if opens_wrongly or not (can.no_user or "user" in roles):
+    opens_wrongly = tools and not can.any_opening and not (turns and turns[0]["role"] == "user")
+    if opens_wrongly or not (can.no_user or any(map(_is_question, turns))):
         turns = [_message("user", ""), *turns]
     if not can.repeated_roles:
         turns = list(_alternating(turns))
@@ -57,6 +56,13 @@ def close_seams(prompt: str) -> str:
 
 def _message(role: str, text: str) -> Json:
     return {"role": role, "content": text}
+
+
+def _is_question(turn: Json) -> bool:
+    """Qwen's templates take a user's message for a tool's result if it is spelt like one."""
+    text = turn["content"].strip()
+    is_result = text.startswith("<tool_response>") and text.endswith("</tool_response>")
+    return turn["role"] == "user" and not is_result
 
 
 def _merged(messages: list[Json]) -> Json:

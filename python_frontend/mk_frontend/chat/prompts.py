@@ -82,12 +82,14 @@ class PromptBuilder:
         return Prompt(ids, ending[-_ENDING_CHARACTERS:], prefilled)
 
     def _message(self, message: Message, written: Written | None, tools: Toolbox) -> Json:
-        fields: Json
+        text = message.text
+        if message.name and message.role in ("system", "user") and not self._can.names:
+            text = f"{message.name}: {text}"
+        is_result = message.role == "tool" or message.has_hosted_item
+        escape = self._in_results if is_result else self._in_messages
+        fields: Json = {"content": escape.text(text)}
         if message.role == "tool":
-            text = self._in_results.text(message.text)
-            fields = {"content": text, "tool_call_id": self._in_results.text(message.call_id or "")}
-        else:
-            fields = {"content": self._in_messages.text(message.text)}
+            fields["tool_call_id"] = escape.text(message.call_id or "")
         if message.role == "assistant" and _mentions_end_of_thinking(message):
             fields["content"] = fields["content"].replace("</think>", f"</{BLANK}think>")
         fields["role"] = message.role

@@ -1,7 +1,7 @@
 """Reads a request of `/v1/chat/completions`."""
 
 from mk_frontend.api import fields
-from mk_frontend.api.content import text_of
+from mk_frontend.api.content import left_out, text_of
 from mk_frontend.api.fields import objects, optional, required, string
 from mk_frontend.api.options import Options, answer_schema, read_options
 from mk_frontend.api.tool_choice import choose
@@ -95,7 +95,8 @@ def _answer(given: Json, tools: Toolbox) -> Message:
     calls = [_call(each) for each in objects(given, "tool_calls")]
     if legacy := optional(given, "function_call", dict):
         calls.append(_call({"function": legacy}))
-    text = text_of(content, tools) or string(given, "refusal")
+    audio = left_out("Audio") if given.get("audio") else ""
+    text = join_parts([text_of(content, tools), string(given, "refusal"), audio])
     return Message("assistant", text, reasoning, calls, name=optional(given, "name", str))
 
 

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterator
 
-from mk_frontend.api.content import part_text, text_of
+from mk_frontend.api.content import is_hosted, part_text, text_of
 from mk_frontend.api.fields import objects, optional, picked, required, string
 from mk_frontend.api.options import ROUTING_FIELDS, Options, answer_schema, read_options
 from mk_frontend.chat.conversation import (
@@ -17,7 +17,12 @@ from mk_frontend.chat.conversation import (
 )
 from mk_frontend.chat.toolbox import Tool, Toolbox
 
-_ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
+_ROLES: dict[str, Role] = {
+    "user": "user",
+    "assistant": "assistant",
+    "system": "system",
+    "developer": "system",
+}
 _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _THINKING = {"enabled": True, "adaptive": True, "disabled": False}
 
@@ -42,14 +47,14 @@ def read_request(body: Json) -> tuple[Conversation, Options]:
         messages.insert(0, Message("system", system))
     _choose(optional(body, "tool_choice", dict) or {}, tools)
 
-    thinking = optional(body, "thinking", dict)
-    if thinking and string(thinking, "type") not in _THINKING:
+    thinking = string(optional(body, "thinking", dict) or {}, "type")
+    if thinking and thinking not in _THINKING:
         raise ValueError(f"thinking.type must be one of {', '.join(_THINKING)}.")
     return Conversation(
         messages,
         tools,
         prefill=True,
-        thinking=_THINKING[thinking["type"]] if thinking else None,
+        thinking=_THINKING.get(thinking),
         effort=optional(config, "effort", str),
         json_schema=answer_schema(options),
         variables=optional(body, "chat_template_kwargs", dict) or {},
@@ -84,6 +89,8 @@ def _choose(choice: Json, tools: Toolbox) -> None:
 def _messages(given: Json, tools: Toolbox) -> Iterator[Message]:
     if (role := _ROLES.get(string(given, "role"))) is None:
         raise ValueError(f"A message's role must be one of {', '.join(_ROLES)}.")
+    if given.get("tool_calls"):
+        raise ValueError("This route takes calls as tool_use blocks, not as tool_calls.")
     if not isinstance(given.get("content"), list):
         yield Message(role, text_of(given.get("content"), tools))
     elif role == "assistant":
@@ -93,7 +100,7 @@ def _messages(given: Json, tools: Toolbox) -> Iterator[Message]:
 
 
 def _answer(blocks: list[Json], tools: Toolbox) -> Message:
-    texts, thoughts, calls = [], [], []
+    texts, thoughts, calls, hosted = [], [], [], False
     for block in blocks:
         kind = block.get("type")
         if kind == "tool_use":
@@ -103,7 +110,9 @@ def _answer(blocks: list[Json], tools: Toolbox) -> Message:
             thoughts.append(string(block, "thinking"))
         else:
             texts.append(part_text(block, tools))
-    return Message("assistant", join_parts(texts), join_parts(thoughts), calls)
+            hosted |= is_hosted(block)
+    text, reasoning = join_parts(texts), join_parts(thoughts)
+    return Message("assistant", text, reasoning, calls, has_hosted_item=hosted)
 
 
 def _results_and_text(role: Role, blocks: list[Json], tools: Toolbox) -> Iterator[Message]:

@@ -91,6 +91,8 @@ def _options(body: Json, defaults: Mapping[str, Any]) -> Options:
 def _message(item: Json, tools: ResponseTools) -> Message:
     kind, call_id = string(item, "type"), optional(item, "call_id", str)
     if kind in ("", "message"):
+        if item.get("tool_calls"):
+            raise ValueError("This route takes calls as function_call items, not as tool_calls.")
         return Message(role_of(item), text_of(item.get("content"), tools))
     if kind == "agent_message":  # From one of Codex's sub-agents.
         text = text_of(item.get("content"), tools)
@@ -116,9 +118,9 @@ def _message(item: Json, tools: ResponseTools) -> Message:
         found = join_parts(map(tools.load, names)) or "No tools were found."
         return Message("system" if kind == "additional_tools" else "tool", found, call_id=call_id)
     if kind.endswith(("_call_output", "_approval_response", "_update")) or "compaction" in kind:
-        return Message("user", hosted_item(item))
+        return Message("user", hosted_item(item), has_hosted_item=True)
     if kind.endswith("_call") or kind.startswith("mcp_"):
-        return Message("assistant", hosted_item(item))
+        return Message("assistant", hosted_item(item), has_hosted_item=True)
     raise ValueError(f"This server does not support input items of type {kind!r}.")
 
 
