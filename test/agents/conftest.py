@@ -29,7 +29,7 @@ def path():
     return os.pathsep.join([str(modules / ".bin"), str(ripgrep.parent), os.environ["PATH"]])
 
 
-@pytest.fixture(scope="session", params=["north", "qwen3", "qwen3-coder", "qwen3.8"])
+@pytest.fixture(scope="session", params=["north", "qwen3", "qwen3-coder", "qwen3.6", "qwen3.8"])
 def model(request, path, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     write_files(request.param, folder)

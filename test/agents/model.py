@@ -2,6 +2,8 @@
 
 import shutil
 
+from transformers import AutoTokenizer
+
 from benchmark import stand_in
 from support.chat_families import FAMILIES
 from support.real_models import real_path
@@ -13,9 +15,14 @@ def write_files(name, folder):
     if name == "north":
         stand_in.write_model(folder, template)
         return
-    for file in real_path("qwen3-coder-30b-a3b").iterdir():
+    coder = real_path("qwen3-coder-30b-a3b")
+    for file in coder.iterdir():
         shutil.copyfile(file, folder / file.name)
+    AutoTokenizer.from_pretrained(coder).backend_tokenizer.save(str(folder / "tokenizer.json"))
     shutil.copyfile(template, folder / "chat_template.jinja")
+    # A hybrid's own config names a vision tower, for which SGLang would take images.
+    if (config := template.with_name("config.json")).exists():
+        shutil.copyfile(config, folder / config.name)
 
 
 class Model:
