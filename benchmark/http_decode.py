@@ -122,12 +122,14 @@ async def measure(
 
 
 def against_the_limit(
-    spec: ModelSpec, row: dict[str, Any], experts_seen: float | None
+    spec: ModelSpec, row: dict[str, Any], experts_seen: float | None, kv_bytes: int
 ) -> dict[str, Any]:
     """For a server that does not report its routing, the limit is that of uniform routing."""
     contexts = row["mean_contexts"]
     uniform = uniform_distinct_experts(spec, len(contexts))
-    limit = len(contexts) * BANDWIDTH / step_bytes(spec, contexts, experts_seen or uniform)
+    limit = (
+        len(contexts) * BANDWIDTH / step_bytes(spec, contexts, experts_seen or uniform, kv_bytes)
+    )
     return {
         "distinct_experts": experts_seen and round(experts_seen, 1),
         "distinct_experts_if_uniform": round(uniform, 1),
@@ -167,6 +169,7 @@ async def run(args: argparse.Namespace) -> dict[str, Any]:
         server = await server_info(session)
         path = args.model_path or server.get("model_path") or model
         spec = read_spec(model_folder(path, weights=False), server.get("quantization") == "fp8")
+        kv_bytes = 1 if server.get("kv_cache_dtype") == "fp8_e4m3" else 2
         request = {
             "model": model,
             "temperature": args.temperature,
@@ -188,7 +191,7 @@ async def run(args: argparse.Namespace) -> dict[str, Any]:
                 before = await server_info(session)
                 row |= await measure(session, request, ids, case, args.steps)
                 seen = distinct_experts(before, await server_info(session), row["batch"])
-                row |= against_the_limit(spec, row, seen)
+                row |= against_the_limit(spec, row, seen, kv_bytes)
             except (BenchmarkError, aiohttp.ClientError) as error:
                 row["error"] = str(error)
             print(json.dumps({k: v for k, v in row.items() if k != "mean_contexts"}), flush=True)

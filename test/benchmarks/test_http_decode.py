@@ -2,6 +2,7 @@ import importlib
 
 import pytest
 
+from support.paged import north_spec
 from support.servers import REPOSITORY
 
 
@@ -36,3 +37,10 @@ def test_only_steps_of_the_whole_batch_are_timed(http_decode):
             span.record(stream, counts[stream], now)
     assert span.gains == [50, 50, 50]
     assert span.end - span.start == pytest.approx(50 * 0.003)
+
+
+@pytest.mark.parametrize(("kv_bytes", "limit"), [(2, 322), (1, 394)])
+def test_the_limit_counts_the_bytes_of_the_kv(http_decode, kv_bytes, limit):
+    row = {"mean_contexts": [128 * 1024], "tokens_per_second": 300}
+    found = http_decode.against_the_limit(north_spec(49), row, 8, kv_bytes)
+    assert round(found["limit_tokens_per_second"]) == limit
