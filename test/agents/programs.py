@@ -87,10 +87,12 @@ class OpenCode:
     asks_for_a_summary = "Do not mention the summary process"
 
     def set_up(self, home, project, task):
-        wiki = {"mcp": {"wiki": {"type": "local", "command": WIKI}}}
-        (project / "opencode.json").write_text(
-            json.dumps(json.loads(documented("OpenCode")) | wiki)
-        )
+        settings = json.loads(documented("OpenCode"))
+        settings["mcp"] = {"wiki": {"type": "local", "command": WIKI}}
+        (model,) = settings["provider"]["mk"]["models"].values()
+        # Otherwise OpenCode replaces a screenshot itself, and the server never sees one.
+        model["modalities"] = {"input": ["text", "image"], "output": ["text"]}
+        (project / "opencode.json").write_text(json.dumps(settings))
         return f"opencode run {shlex.quote(task)}"
 
     def read(self, path):

@@ -30,7 +30,7 @@ def fix_the_greeting(session, agent, project):
 def test_an_edit_with_a_screenshot_and_an_mcp_tool(start, agent, project):
     Image.new("RGB", (64, 64), "red").save(project / "screenshot.png")
     session = start("Fix the greeting.")
-    assert "image" in step(session, agent.look_at(project / "screenshot.png"))
+    assert "An image was left out" in step(session, agent.look_at(project / "screenshot.png"))
 
     description = "Finds a page of the team"
     if agent.tool_search:
