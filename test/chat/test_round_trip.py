@@ -19,9 +19,8 @@ KINDS = {
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in KINDS.items()}}
 TOOLS = {"edit": SCHEMA, "run": SCHEMA}
 WORDS = [*"a\"'\\{}<🙂", "Grüße", "日本", "\\n", "[]", "<b>", "true", "12"]
-# Thinking gets only these, since its own markers would end it.
-CALL_MARKERS = ["`<tool_call>`", "</tool_call>", "a</parameter>", "<|END_ACTION|>"]
-MARKERS = [*CALL_MARKERS, "`<think>`", "`</think>`", "<|END_THINKING|>"]
+MARKERS = ["`<tool_call>`", "</tool_call>", "a</parameter>", "<|END_ACTION|>"]
+MARKERS += ["`<think>`", "`</think>`", "'<|END_THINKING|>'"]
 SPELLINGS = [dumps, dumps, json.dumps, functools.partial(json.dumps, separators=(",", ":"))]
 
 
@@ -51,7 +50,7 @@ def test_each_turn_extends_the_last_prompt_and_output(api, rig, name, family, se
         count = rng.randint(least, 1 if family.calls == "llama" else 3)
         calls = [(rng.choice(list(TOOLS)), arguments(rng)) for _ in range(count)]
         thinks = family.thinking and not is_off
-        thought = rng.choice(["", prose(rng), prose(rng, CALL_MARKERS)]) if thinks else None
+        thought = rng.choice(["", prose(rng), prose(rng, MARKERS)]) if thinks else None
         text = prose(rng, MARKERS) if not calls or rng.random() < 0.5 else ""
         output = family.writes(thought, text, calls, made, rng.choice(SPELLINGS))
         rig.will_say(output, tokens_a_step=rng.randint(1, 30))

@@ -29,7 +29,9 @@ PIECES = [
     "\n</parameter>\n",
 ]
 # Passages that no reader could tell from the format's own.
-DELIMITS_THINKING = re.compile(r"^(<think>|<\|START_THINKING)|</think>|<\|END_THINKING\|>")
+DELIMITS_THINKING = re.compile(
+    r"^(<think>|<\|START_THINKING)|\n</think>|(</think>|<\|END_THINKING\|>)(?![ \"',:;])"
+)
 ENDS_A_VALUE = re.compile(r"(^|\n)</parameter>[ \t\r]*\n\s*(<parameter=|</function>)")
 ENDS_TEXT = re.compile(
     r'^<think>|<function=write>\s*(<parameter=|</function>)|<\|END_TEXT\|>\s*<\|START|ACTION\|>\s*\[\s*{"'
