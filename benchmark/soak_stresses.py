@@ -26,8 +26,8 @@ class Stresses:
 
     def each(self) -> Sequence[Callable[[], Awaitable[None]]]:
         of_ids = [self.long_twins, self.too_many_values, self.half_a_body, self.probe_in_a_pause]
-        of_text = [self.emoji, self.new_tools, self.too_many_tools, self.long_logprobs]
-        return of_ids + ([*of_text, self.abandoned_grammars] if self._scale.has_text else [])
+        of_text = [self.emoji, self.new_tools, self.too_many_tools, self.abandoned_grammars]
+        return of_ids + ([*of_text, self.long_logprobs] if self._scale.has_text else [])
 
     async def long_twins(self) -> None:
         length = min(60_000, self._scale.longest_prompt)
