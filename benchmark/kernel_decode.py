@@ -40,7 +40,7 @@ KV_DTYPES = {"auto": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn}
 def measure(kernel: Megakernel, case: Case, steps: int, positions: int) -> dict[str, Any]:
     spec, batch = kernel.pools.spec, len(case.contexts)
     columns, room = batch * positions, (SETTLING_STEPS + steps + 1) * positions
-    load_batch(kernel.state, make_contexts(kernel.pools, case.contexts, room))
+    load_batch(kernel.state, make_contexts(kernel.pools, case.contexts, room), kernel.journals)
     place_drafts(kernel.state, [positions] * batch)
     tokens = torch.randint(spec.vocab_size, (SETTLING_STEPS + steps, columns)).to(kernel.tokens)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -4,6 +4,7 @@
 #include "kernel/ops/attention.cuh"
 #include "kernel/ops/attention_out.cuh"
 #include "kernel/ops/combine.cuh"
+#include "kernel/ops/delta_net.cuh"
 #include "kernel/ops/down.cuh"
 #include "kernel/ops/embed.cuh"
 #include "kernel/ops/gate_up.cuh"
@@ -49,7 +50,10 @@ MK_DEVICE void run_planner(const Step& step, unsigned active) {
         down::plan(planner);
         break;
       default:
-        is_join(task.op) ? join::plan(planner) : head::plan(planner);
+        if (is_delta_net(task.op))
+          delta_net::plan(planner);
+        else
+          is_join(task.op) ? join::plan(planner) : head::plan(planner);
     }
   }
   planner.emit(false, 0, [](Job& job) { job.op = Op::kEnd; });
@@ -73,6 +77,7 @@ MK_DEVICE void run_producer(const Step& step, const TensorMaps& maps) {
     loading.stamp(step, job.task);
     if (is_product(job.op)) matmul::stream(producer, job);
     if (job.op == Op::kAttention) attention::stream(producer, job);
+    if (is_delta_net(job.op)) delta_net::State::stream(producer, job.head);
     if (kPrefetches && job.op == Op::kPrefetch) producer.upcoming_lines = job.lines;
     timeline::stamp(step, job.task, Event::kLoaded);
     timeline::stamp(step, job.task, Event::kRingFull, producer.ring_full_cycles);
@@ -98,6 +103,8 @@ MK_DEVICE void run_stager(const Step& step) {
       if (job.product.normed) last_measured = counter;
     } else if (job.op == Op::kAttention) {
       attention::stage(stager, job);
+    } else if (is_delta_net(job.op)) {
+      delta_net::stage(stager, job);
     } else {
       stager.stage_nothing();
     }
@@ -134,6 +141,8 @@ MK_DEVICE void run_consumer(const Step& step, int warp) {
       combine::compute(consumer);
     } else if (op == Op::kEmbed) {
       embed::compute(consumer);
+    } else if (is_delta_net(op)) {
+      delta_net::compute(consumer);
     } else {
       consumer.await_input();
     }

@@ -32,6 +32,16 @@ struct PageRun {
   const bf16* qk_norm;
 };
 
+// One value head of a sequence's recurrent state.
+struct StateHead {
+  float *slot, *edge_slot;  // the second, unless null, gets a copy at each page edge
+  char* journal;
+  const bf16 *convolution, *norm;
+  int column, positions;  // as in a PageRun
+  int index;
+  float step_bias, log_rate;
+};
+
 struct Range {
   int first, count;
 };
@@ -60,6 +70,7 @@ struct Job {
       PageRun pages;
       KvPlace kv;
     };
+    StateHead head;
     Range slices;  // of the attention partials, to merge
     Range lines;   // of the weights, to prefetch
   };
@@ -70,8 +81,9 @@ struct Job {
 };
 
 MK_DEVICE bool is_product(Op op) { return op >= Op::kQkv; }
-// Not a case of the switches, so that a target's build has no trace of it.
+// These two are no cases of the switches, so that other models' builds have no trace of them.
 MK_DEVICE bool is_join(Op op) { return kDrafter && op == Op::kJoin; }
+MK_DEVICE bool is_delta_net(Op op) { return kHasDeltaNet && op == Op::kDeltaNet; }
 MK_DEVICE bool is_shared(int expert) { return kHasSharedExpert && expert == kSharedExpert; }
 MK_DEVICE bool is_fp8(const Matrix& weights) { return kHasFp8 && weights.scales != nullptr; }
 

@@ -57,6 +57,18 @@ struct Planner {
     warp_arrive(landed);
   }
 
+  // Lane r gets the number of row r's live columns.
+  MK_DEVICE int positions_of_row() const {
+    const int rows = step.rows;
+    int positions = 0;
+#pragma unroll
+    for (int draft_index = 0; draft_index < kMaxPositions; ++draft_index) {
+      const int column = lane_id() + draft_index * rows;
+      positions += lane_id() < rows && column < kColumns && active >> column & 1;
+    }
+    return positions;
+  }
+
   // A task whose share of this step's work is empty still waits and signals.
   MK_DEVICE void emit_idle() {
     emit(true, 0, [](Job& job) { job.op = Op::kIdle; });

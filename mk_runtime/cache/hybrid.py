@@ -190,6 +190,7 @@ class HybridCache(PagedCache):
         # The next turn may leave out the reasoning, so the prompt's end counts as used too.
         for pages in _before_opening(history), history.prompt_length // PAGE_TOKENS:
             self.snapshots.evict_last(history.digest(pages))
+        state.settle()
         if state.position < table.filled:
             self._pool.commit(state, table.filled)
         self._pool.synchronize()

@@ -5,6 +5,7 @@ decode step leaves the state alone, and sets its updates aside. Those of the tok
 are committed when the sequence goes on. A step can thus be repeated, or cut short anywhere.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -48,6 +49,14 @@ class SequenceState:
     """Unless 0, it gets a copy of the state at each page edge that decoding crosses."""
     edge: int = 0
     """The position of that copy."""
+    take_back: Callable[[], None] | None = None
+    """While the megakernel advances the slot, `position`, `pending` and `edge` are out of date."""
+
+    def settle(self) -> None:
+        """Bring them up to date. No step of the sequence may be running."""
+        take_back, self.take_back = self.take_back, None
+        if take_back:
+            take_back()
 
 
 def state_bytes(spec: ModelSpec) -> int:
@@ -86,6 +95,7 @@ class StatePool:
 
     def commit(self, state: SequenceState, position: int) -> None:
         """Bring a state to `position`, and drop the pending updates of any later tokens."""
+        state.settle()
         pending, state.pending = state.pending, None
         if position == 0:
             self._slots[:, state.slot] = 0

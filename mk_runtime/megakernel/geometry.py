@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from mk_runtime.models.spec import Attention, ExpertMlp, ModelSpec, Rope
+from mk_runtime.models.spec import Attention, DeltaNet, ExpertMlp, ModelSpec, Rope
 from mk_runtime.sizes import MAX_COLUMNS, ceil_div
 
 TILE_ROWS = 8
@@ -17,6 +17,9 @@ MAX_CHUNK = 1024
 SLICE_VALUES = 32
 MAX_SPLITS = 36
 """The most attention partials of one column that a warp merges in one round trip."""
+STATE_SIZE = 128
+"""Of a recurrent head's keys and values."""
+CONV_WIDTH = 4
 
 
 class RowFormat(NamedTuple):
@@ -64,6 +67,11 @@ class Geometry:
     def attention(self) -> Attention:
         """The kernel is built for one shape of heads. Only the window and RoPE vary by layer."""
         return self.spec.attention
+
+    @cached_property
+    def delta_net(self) -> DeltaNet:
+        """A model without recurrent layers gets the least shape, so that their code compiles."""
+        return self.spec.delta_net or DeltaNet(1, 1, STATE_SIZE, STATE_SIZE, CONV_WIDTH)
 
     @cached_property
     def rope(self) -> Rope:
@@ -131,11 +139,20 @@ class Geometry:
 
     @property
     def qkv_rows(self) -> int:
-        return sum(self.attention.projections)
+        """Room for the projection of any layer."""
+        recurrent = self.recurrent_tiles[-1].stop * TILE_ROWS if self.spec.delta_net else 0
+        return max(sum(self.attention.projections), recurrent)
+
+    @property
+    def recurrent_tiles(self) -> tuple[range, range]:
+        """Of a recurrent layer's projection: those of `qkv`, and then those of `step_and_beta`."""
+        mixer = self.delta_net
+        first = range(sum(mixer.projections) // TILE_ROWS)
+        return first, range(first.stop, first.stop + 2 * mixer.value_heads // TILE_ROWS)
 
     def qkv_tiles(self, kv_head: int) -> range:
         """The projection's output goes by KV head: its queries, its key, its value, any gates."""
-        each = self.qkv_rows // self.attention.kv_heads // TILE_ROWS
+        each = sum(self.attention.projections) // self.attention.kv_heads // TILE_ROWS
         return range(kv_head * each, (kv_head + 1) * each)
 
     def prefetches(self, columns: int) -> bool:

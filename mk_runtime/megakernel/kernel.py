@@ -9,6 +9,7 @@ from mk_runtime.cache.pools import KvPools
 from mk_runtime.errors import DeviceFault
 from mk_runtime.megakernel.build import build_kernels
 from mk_runtime.megakernel.drafting import Drafting
+from mk_runtime.megakernel.journals import Journals
 from mk_runtime.megakernel.launcher import Launcher, Operands, fault_records
 from mk_runtime.megakernel.schedule import BATCH_SIZES, build_schedule
 from mk_runtime.megakernel.state import StepState
@@ -54,9 +55,19 @@ class Megakernel:
         self.state = state
         self.tokens, self.positions = state.tokens, state.positions
         self.page_tables, self.logits = state.page_tables, state.logits
+        self.journals = Journals(pools.states, max_columns, max_positions) if pools.states else None
+        """With recurrent layers, a batch must be seated here before its first step."""
         faults = fault_records(geometry.sms)
         self.operands = Operands(
-            geometry, weights, pools, state, faults, allowed_experts, timeout, drafting
+            geometry,
+            weights,
+            pools,
+            state,
+            faults,
+            allowed_experts,
+            timeout,
+            drafting,
+            self.journals,
         )
 
         widest = next(size for size in BATCH_SIZES if size >= max_columns)

@@ -13,6 +13,7 @@ from mk_runtime.jit import Library
 from mk_runtime.megakernel import layout
 from mk_runtime.megakernel.drafting import Drafting
 from mk_runtime.megakernel.geometry import Geometry
+from mk_runtime.megakernel.journals import Journals
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tables import WeightTables, pointer, task_table
 from mk_runtime.megakernel.tasks import Schedule
@@ -48,6 +49,7 @@ class Operands:
     timeout: float = 2.0
     """About how many seconds a wait on the device may take."""
     drafting: Drafting | None = None
+    journals: Journals | None = None
 
 
 def fault_records(sms: int) -> Tensor:
@@ -73,6 +75,8 @@ class Launcher:
         self._biases = self._weights.biases().to(device) if operands.drafting else None
         self._layers = self._weights.layers(operands.pools).to(device)
         self._shared_experts = self._weights.shared_experts().to(device)
+        journals = operands.journals
+        self._delta_nets = self._weights.delta_nets(journals).to(device) if journals else None
         spec, frequencies = operands.pools.spec, operands.geometry.rope.inverse_frequencies
         self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
         self._counter_words = len(schedule.counters) * layout.COUNTER_STRIDE
@@ -124,6 +128,8 @@ class Launcher:
             "next_bank": self._banks[1],
             "layers": self._layers,
             "shared_experts": self._shared_experts,
+            "delta_nets": self._delta_nets,
+            "seats": operands.journals.seats if operands.journals else None,
             "biases": self._biases,
             "embedding": weights.embedding,
             "rope_frequencies": self._frequencies,

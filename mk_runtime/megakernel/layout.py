@@ -14,12 +14,15 @@ from mk_runtime.megakernel.geometry import (
     TILE_ROWS,
     Geometry,
 )
+from mk_runtime.megakernel.journals import head_bytes
 from mk_runtime.megakernel.tasks import NO_COUNTER, PRODUCTS, Op, Task, Wait
 from mk_runtime.sizes import MAX_CACHE_GROUPS, MAX_COLUMNS, PAGE_TOKENS
 
 COUNTER_STRIDE = 32
 """In words. Each counter has a cache line to itself."""
 FAULTS_PER_SM = 16
+RECURRENT = -1
+"""The cache group of a layer that has no KV."""
 TICK_CYCLES = 2**20
 """The unit in which a wait counts its time."""
 
@@ -49,6 +52,10 @@ _STRUCTS = {
         Matrix qkv; Matrix attention_out; Matrix gate_up; Matrix down;
         int rotary; int window; int group; int key_row; int value_row""",
     "SharedExpert": "const bf16* gate; Matrix gate_up; Matrix down",
+    "DeltaNetLayer": """
+        const bf16* convolution; const bf16* head_norm; const float* step_bias;
+        const float* log_rate; float* states; char* journals; Matrix step_and_beta""",
+    "Seat": "int slot; int edge_slot; int journal",
     "Step": f"""
         const Task* tasks; int tasks_per_sm; int rows; int columns;
         int bank_words; int router_sums_at; unsigned* bank; unsigned* next_bank;
@@ -61,7 +68,7 @@ _STRUCTS = {
         const bool* allowed_experts; int* chosen_experts; int64_t* expert_usage;
         int64_t* timeline; Fault* faults; int timeout_ticks;
         const bf16* inputs; const bf16* const* biases; Matrix projection;
-        const SharedExpert* shared_experts""",
+        const SharedExpert* shared_experts; const DeltaNetLayer* delta_nets; const Seat* seats""",
 }
 
 
@@ -77,7 +84,7 @@ def _structure(struct: str) -> type[ctypes.Structure]:
     return cast(type[ctypes.Structure], _TYPES[struct])
 
 
-Fault, Matrix, Pool, Layer, SharedExpert, Step = map(_structure, _STRUCTS)
+Fault, Matrix, Pool, Layer, SharedExpert, DeltaNetLayer, Seat, Step = map(_structure, _STRUCTS)
 
 
 def task_words(task: Task) -> list[int]:
@@ -120,6 +127,14 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "QueryHeads": mixer.query_heads,
         "KvHeads": mixer.kv_heads,
         "HeadSize": mixer.head_size,
+        "QkvRows": geometry.qkv_rows,
+        "HasDeltaNet": spec.delta_net is not None,
+        "KeyHeads": geometry.delta_net.key_heads,
+        "ValueHeads": geometry.delta_net.value_heads,
+        "StepRow": sum(geometry.delta_net.projections),
+        "JournalPositions": geometry.positions,
+        "JournalBytes": head_bytes(geometry.delta_net, geometry.positions),
+        "Recurrent": RECURRENT,
         "CacheGroups": MAX_CACHE_GROUPS,
         "Experts": geometry.expert_count,
         "TopK": geometry.top_k,

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from mk_runtime.megakernel.geometry import TILE_ROWS, Geometry
 from mk_runtime.megakernel.tasks import Op, Schedule, Task, Wait
-from mk_runtime.models.spec import ExpertMlp
+from mk_runtime.models.spec import DeltaNet, ExpertMlp
 from mk_runtime.sizes import ceil_div
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
@@ -80,7 +80,10 @@ class _Builder:
 
     def sequential_block(self, layer: int, residual: Wait) -> Wait:
         """Only the ring hides a hand-off here, by filling with the weights that come next."""
-        attended = self.combine(layer, self.attention_by_head(layer, residual))
+        if isinstance(self.geometry.spec.layers[layer].mixer, DeltaNet):
+            attended = self.delta_net(layer, residual)
+        else:
+            attended = self.combine(layer, self.attention_by_head(layer, residual))
         published = self.counter(f"layer {layer} residual after attention")
         self.on_owners(Task(Op.ATTENTION_OUT, layer, input=attended, signal=published))
         gate_up = self.gate_up(layer, self.full(published))
@@ -123,6 +126,19 @@ class _Builder:
         for head, wait in enumerate(partials):
             task = Task(Op.COMBINE, layer, parts=self.geometry.splits, input=wait, signal=counter)
             self.spread(task, range(head * each, (head + 1) * each), self._owners_for(head))
+        return self.full(counter)
+
+    def delta_net(self, layer: int, residual: Wait) -> Wait:
+        """The steps and betas are few rows, which go to the SMs that own nothing, if any do."""
+        owners, sms = self.geometry.owners, self.geometry.sms
+        task = Task(Op.QKV, layer, input=residual, signal=self.counter(f"layer {layer} QKV"))
+        most, steps_and_betas = self.geometry.recurrent_tiles
+        self.spread(task, most, range(owners))
+        self.spread(task, steps_and_betas, range(owners % sms, sms))
+        counter = self.counter(f"layer {layer} delta rule")
+        self.on_every_sm(
+            Task(Op.DELTA_NET, layer, input=self.full(task.signal), signal=counter), 0, 1
+        )
         return self.full(counter)
 
     def on_every_sm(self, task: Task, share: int, shares: int) -> None:

@@ -32,6 +32,7 @@ class StepState:
     lse: Tensor
     """The log-sum-exp of each partial's scores, in base 2."""
     attended: Tensor
+    """A layer whose mixer has fewer outputs puts its columns closer together."""
     activations: Tensor
     """`[used expert, column, width]`, flat because the width differs between layers."""
     inputs: Tensor
@@ -63,7 +64,7 @@ class StepState:
             qkv=zeros(dtype, columns, geometry.qkv_rows),
             partials=zeros(torch.float32, *partials, mixer.head_size),
             lse=zeros(torch.float32, *partials),
-            attended=zeros(dtype, columns, geometry.attention.query_values),
+            attended=zeros(dtype, columns, max(layer.mixer.output_values for layer in spec.layers)),
             activations=zeros(dtype, mlp_rows * columns),
             inputs=zeros(dtype, columns * geometry.is_drafter, 2 * spec.hidden_size),
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mk_runtime.megakernel.geometry import MAX_TILES, TILE_ROWS, Geometry
+from mk_runtime.megakernel.geometry import CONV_WIDTH, MAX_TILES, STATE_SIZE, TILE_ROWS, Geometry
 from mk_runtime.models.spec import ExpertMlp, ModelSpec
 
 
@@ -26,14 +26,20 @@ def why_unsupported(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -
 
 def why_shape_unsupported(geometry: Geometry) -> str | None:
     spec, mixer = geometry.spec, geometry.attention
-    if lacking := _missing_operations(spec):
-        return f"it does not run {', '.join(lacking)}"
+    recurrent = geometry.delta_net
     mlps = {layer.mlp for layer in spec.layers}
     routers = [mlp for mlp in mlps if isinstance(mlp, ExpertMlp)]
     heights = [spec.vocab_size, *(mlp.experts for mlp in routers)]
     missing = {
         f"heads of size {mixer.head_size}": mixer.head_size not in (64, 128, 256),
         "more than 8 query heads a KV head": mixer.query_heads > 8 * mixer.kv_heads,
+        f"Gated DeltaNet with keys or values of another size than {STATE_SIZE}": (
+            not recurrent.key_size == recurrent.value_size == STATE_SIZE
+        ),
+        f"a convolution over {recurrent.conv_width} tokens": recurrent.conv_width != CONV_WIDTH,
+        "Gated DeltaNet whose value heads are more than 128, or no multiple of 4": (
+            spec.delta_net is not None and recurrent.value_heads not in range(4, 129, 4)
+        ),
         "softmax routing that is not renormalised": any(
             mlp.scoring == "softmax" and not mlp.renormalise for mlp in routers
         ),
@@ -56,11 +62,3 @@ def why_shape_unsupported(geometry: Geometry) -> str | None:
         ),
     }
     return next((f"it does not run {what}" for what, found in missing.items() if found), None)
-
-
-def _missing_operations(spec: ModelSpec) -> list[str]:
-    """Those of the forward pass for which the kernel has no code."""
-    used = {
-        "Gated DeltaNet": spec.delta_net is not None,
-    }
-    return [name for name, is_used in used.items() if is_used]

@@ -12,9 +12,10 @@ from mk_runtime.errors import StartupError
 from mk_runtime.megakernel import layout
 from mk_runtime.megakernel.drafting import Drafting
 from mk_runtime.megakernel.geometry import LINE_BYTES, Geometry, RowFormat
+from mk_runtime.megakernel.journals import Journals
 from mk_runtime.megakernel.tasks import PRODUCTS, Op, Schedule, Task
 from mk_runtime.models.drafts.weights import Biased
-from mk_runtime.models.weights import LayerWeights, Matrix, Weights
+from mk_runtime.models.weights import DeltaNetWeights, LayerWeights, Matrix, Weights
 
 _MOST_LINES = 2**31 - 1
 
@@ -44,7 +45,9 @@ class WeightTables:
         self.projection = drafting.projection if drafting else self.head
         """Only a draft model's is read."""
         in_layers = (matrix for layer in weights.layers for matrix in layer.matrices)
-        self.base = min(each.values.data_ptr() for each in (self.head, self.projection, *in_layers))
+        steps = (Matrix(each.delta_net.step_and_beta) for each in weights.layers if each.delta_net)
+        matrices = self.head, self.projection, *in_layers, *steps
+        self.base = min(each.values.data_ptr() for each in matrices)
 
     def matrix(self, matrix: Matrix) -> ctypes.Structure:
         tensor = matrix.values
@@ -79,12 +82,26 @@ class WeightTables:
 
         return _table(map(entry, self._weights.layers))
 
+    def delta_nets(self, journals: Journals) -> Tensor:
+        """One entry a layer, which is zeros if it is not recurrent."""
+        memory = zip(journals.pool.tensor, journals.tensor, strict=True)
+
+        def entry(own: DeltaNetWeights | None) -> ctypes.Structure:
+            if own is None:
+                return layout.DeltaNetLayer()
+            tensors = own.convolution, own.head_norm, own.step_bias, own.log_rate, *next(memory)
+            return layout.DeltaNetLayer(
+                *map(pointer, tensors), self.matrix(Matrix(own.step_and_beta))
+            )
+
+        return _table(entry(layer.delta_net) for layer in self._weights.layers)
+
     def layers(self, pools: KvPools) -> Tensor:
         """One entry a layer, and a last one that holds the head's norm."""
         spec, table = pools.spec, []
         for index, (layer, own) in enumerate(zip(spec.layers, self._weights.layers, strict=True)):
-            group, place = pools.place(index)
-            plane_rows = pools.tensors[group].shape[2:-1].numel()
+            group, place = (layout.RECURRENT, 0) if own.delta_net else pools.place(index)
+            plane_rows = 0 if own.delta_net else pools.tensors[group].shape[2:-1].numel()
             entry = layout.Layer(
                 norm=pointer(own.norm),
                 qk_norm=pointer(own.qk_norm),

@@ -10,6 +10,7 @@ NO_COUNTER = -1
 class Op(IntEnum):
     """What a task does. From QKV on, each is a matrix product."""
 
+    DELTA_NET = -1
     END = 0
     IDLE = 1
     """Made on the device, for a task whose share of this step's work is empty."""
@@ -38,7 +39,7 @@ class Task(NamedTuple):
     """A part of one operation.
 
     Most take `tiles` tiles of output rows from `first`; for COMBINE a tile is a slice of a head.
-    GATE_UP and ATTENTION are divided at run time, and take part `first` of `parts`;
+    GATE_UP, ATTENTION and DELTA_NET are divided at run time, and take part `first` of `parts`;
     for ATTENTION, `first` is `kv_head * parts + part`. COMBINE repeats ATTENTION's `parts`.
     """
 

@@ -5,11 +5,12 @@ The kernel is compiled on the user's machine, and a compiler has got it wrong be
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.model import Chunk, Forward, Routing
 from mk_runtime.megakernel.kernel import Megakernel
@@ -32,6 +33,7 @@ class Difference:
 
     logits: float
     kv: float
+    """Or of a recurrent state, if that is worse."""
     routing: float
 
     @property
@@ -66,6 +68,8 @@ class _Check:
         self._pools = [pool.view(torch.uint8) for pool in kernel.pools.tensors]
         pages = min(pool.shape[2] for pool in self._pools) - 1
         shared = [1] if pages > kernel.max_columns and context >= 2 * PAGE_TOKENS else []
+        if states := kernel.pools.states:  # A row's slot has the number of its page.
+            shared, pages = [], min(pages, states.tensor.shape[2] - 1)
         self._room = context - len(shared) * PAGE_TOKENS
         own_pages = range(len(shared) + 1, len(shared) + min(pages, kernel.max_columns) + 1)
         longest = max(0, min(_LONGEST_OWN_CONTEXT, self._room - MAX_POSITIONS))
@@ -75,22 +79,23 @@ class _Check:
             self._chunk(page % (longest + 1), len(shared) * PAGE_TOKENS, [*shared, page])
             for page in own_pages
         ]
-        if filled := [prompt for prompt in self._prompts if prompt.tokens]:
-            forward.hidden(filled)
+        self._prefill()
 
     def step(self, rows: int, positions: int) -> Difference:
         """Near-ties flip experts, so the forward pass is given the kernel's choices."""
         count = min(positions, self._room)
         chunks = [self._chunk(count, each.end, each.pages[0]) for each in self._prompts[:rows]]
+        chunks = [replace(chunk, tentative=self._kernel.journals is not None) for chunk in chunks]
         columns = [row + rows * i for row in range(len(chunks)) for i in range(count)]
         places = [(c.pages[0][-1], p % PAGE_TOKENS) for c in chunks for p in range(c.start, c.end)]
         self._take_kv(places)
         logits, chosen = self._run_kernel(chunks, columns, rows, positions)
         kv, routing = self._take_kv(places), Routing(forced=chosen)
         expected = self._forward.all_logits(chunks, routing)
+        kv_error = _worst_error(kv, self._take_kv(places))
         return Difference(
             _worst_error(*(each - each.mean(1, keepdim=True) for each in (logits, expected))),
-            _worst_error(kv, self._take_kv(places)),
+            _worse(kv_error, self._commit_error(chunks, rows, positions)),
             max((_shortfall(routing.logits[i], chosen[i]) for i in chosen), default=0.0),
         )
 
@@ -102,7 +107,34 @@ class _Check:
 
     def _chunk(self, count: int, start: int, table: list[int]) -> Chunk:
         tokens = self._random.choices(range(self._forward.spec.vocab_size), k=count)
-        return Chunk(tokens, start, [table] * len(self._pools))
+        state = SequenceState(table[-1], start)
+        return Chunk(tokens, start, [table] * len(self._pools), state=state)
+
+    def _prefill(self) -> None:
+        if filled := [prompt for prompt in self._prompts if prompt.tokens]:
+            self._forward.hidden(filled)
+
+    def _commit_error(self, chunks: Sequence[Chunk], rows: int, positions: int) -> float:
+        """One more step makes the kernel commit the chunks. One recurrent layer stands for all."""
+        kernel, pool = self._kernel, self._kernel.pools.states
+        if pool is None:
+            return 0.0
+        states, slots = pool.tensor[0, 0], slice(1, len(chunks) + 1)
+        before = states[slots].clone()
+        kernel.positions.add_((kernel.positions >= 0) * len(chunks[0].tokens))
+        kernel.launch(rows, positions)
+        kernel.synchronize()
+        found = states[slots].clone()
+        states[slots] = before
+        for chunk in chunks:
+            assert chunk.state
+            pool.commit(chunk.state, chunk.end)
+        parts = (
+            each.tensor_split([pool.matrices[0, 0].numel()], 1) for each in (found, states[slots])
+        )
+        error = _worse(*map(_worst_error, *parts))
+        self._prefill()
+        return error
 
     def _run_kernel(
         self, chunks: Sequence[Chunk], columns: list[int], rows: int, positions: int
@@ -114,6 +146,9 @@ class _Check:
         kernel.tokens[columns] = as_tensor([token for chunk in chunks for token in chunk.tokens])
         tables = as_tensor([chunk.pages[0] for chunk in chunks])
         kernel.page_tables[:, : len(tables), : tables.shape[1]] = tables
+        if kernel.journals:
+            states = [SequenceState(chunk.pages[0][-1], chunk.start) for chunk in chunks]
+            kernel.journals.seat(states, [chunk.start for chunk in chunks])
         kernel.launch(rows, positions)
         kernel.synchronize()
         layers = enumerate(self._forward.spec.layers)
@@ -134,6 +169,11 @@ def _worst_error(found: Tensor, expected: Tensor) -> float:
     """Rows that the forward pass itself cannot compute say nothing about the kernel."""
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
     return float(errors.where(expected.isfinite().all(1), 0).max())
+
+
+def _worse(*errors: float) -> float:
+    """Unlike `max`, it never drops a NaN."""
+    return float(torch.tensor(errors).max())
 
 
 def _shortfall(logits: Tensor, chosen: Tensor) -> float:

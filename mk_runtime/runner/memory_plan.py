@@ -14,6 +14,7 @@ from mk_runtime.cache.states import state_bytes
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.model import activation_bytes
 from mk_runtime.megakernel.geometry import has_fp8_head
+from mk_runtime.megakernel.journals import journal_bytes
 from mk_runtime.models.drafts.weights import draft_weight_bytes
 from mk_runtime.models.loader.memory import free_bytes, weight_bytes
 from mk_runtime.models.spec import ModelSpec
@@ -182,6 +183,8 @@ def _pool_bytes(
         activation_bytes(each, placement.dtype, placement.device, limits.chunk_tokens, dtype)
         for each in filter(None, (spec, draft))
     )
+    if placement.backend == "megakernel":
+        working += journal_bytes(spec, limits.columns, limits.positions)
     spare = memory.free - working - (GPU_MARGIN_BYTES if placement.on_gpu else 0)
     if (fraction := options.mem_fraction_static) is None:
         return spare

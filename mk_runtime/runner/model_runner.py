@@ -113,7 +113,8 @@ class ModelRunner:
                 drafting=self._drafting,
                 page_tables=self.megakernel.page_tables,
             )
-        return ThreadedDecoder(CudaDevice(self.megakernel, self.draft_kernel, simulated))
+        device = CudaDevice(self.megakernel, self.draft_kernel, simulated)
+        return ThreadedDecoder(device, self.megakernel.journals)
 
     def warm_up(self, context: int, check_kernel: bool) -> None:
         """Raises StartupError if the megakernel computes something else than the forward pass."""

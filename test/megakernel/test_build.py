@@ -11,7 +11,7 @@ from mk_runtime.megakernel.schedule import BATCH_SIZES
 from mk_runtime.megakernel.support import why_shape_unsupported, why_unsupported
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.drafts.config import draft_spec_from_config
-from support.kernel_rig import NORTH, OTHERS, SMALL, SMALL_SHARED
+from support.kernel_rig import NORTH, OTHERS, SMALL, SMALL_HYBRID, SMALL_HYBRID_FP8
 from support.paged import real_config
 
 
@@ -76,7 +76,13 @@ def assert_no_spills(libraries):
             "not renormalised",
         ),
         (OTHERS["north-fp8"] | {"intermediate_size": 192}, "of 128 in FP8"),
-        (SMALL_SHARED | {"shared_expert_intermediate_size": 128}, "a shared expert that is wider"),
+        (
+            SMALL_HYBRID_FP8 | {"shared_expert_intermediate_size": 256},
+            "a shared expert that is wider",
+        ),
+        (SMALL_HYBRID | {"linear_key_head_dim": 64}, "of another size than 128"),
+        (SMALL_HYBRID | {"linear_conv_kernel_dim": 3}, "a convolution over 3 tokens"),
+        (SMALL_HYBRID | {"linear_num_value_heads": 6}, "no multiple of 4"),
         ({"num_experts": 512}, "more than 256 experts"),
         ({"intermediate_size": 96}, "no multiple of 64"),
         ({"vocab_size": 262_145}, "no multiple of 8"),

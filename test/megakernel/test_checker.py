@@ -11,7 +11,7 @@ from mk_runtime.megakernel.verify.checker import check_schedule
 from mk_runtime.megakernel.verify.order import ScheduleError
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.drafts.config import draft_spec_from_config
-from support.kernel_rig import FIVE_LAYERS, NORTH, OTHERS, SMALL
+from support.kernel_rig import FIVE_LAYERS, NORTH, OTHERS, SMALL, SMALL_HYBRID
 from support.paged import real_config
 
 H100_SXM, H100_PCIE = 132, 114
@@ -32,7 +32,7 @@ def check_every_batch_size(geometry):
 )
 def test_schedules_are_sound(config, sms):
     operations = check_every_batch_size(Geometry(spec_from_config(config), sms))
-    assert operations == set(Op) - {Op.END, Op.IDLE, Op.PREFETCH, Op.JOIN}
+    assert operations == set(Op) - {Op.END, Op.IDLE, Op.PREFETCH, Op.JOIN, Op.DELTA_NET}
 
 
 @pytest.mark.parametrize("sms", [H100_SXM, H100_PCIE])
@@ -45,6 +45,19 @@ def test_the_other_families_schedules_are_sound(model, sms):
 def test_a_draft_models_schedules_are_sound(sms):
     spec = draft_spec_from_config(real_config("north-mini-code-eagle"), spec_from_config(NORTH))
     assert Op.JOIN in check_every_batch_size(Geometry(spec, sms, is_drafter=True))
+
+
+@pytest.mark.parametrize(
+    ("op", "buffer"),
+    [(Op.DELTA_NET, "qkv"), (Op.COMBINE, "partials"), (Op.ATTENTION_OUT, "attended")],
+)
+def test_a_missing_wait_in_a_hybrid_is_caught(op, buffer):
+    geometry = Geometry(spec_from_config(SMALL_HYBRID), 7)
+    sound = build_schedule(geometry, 1)
+    check_schedule(sound, geometry)
+    placed = [(sm, t._replace(input=Wait()) if t.op == op else t) for sm, t in sound.placed]
+    with pytest.raises(ScheduleError, match=f"may read {buffer}"):
+        check_schedule(replace(sound, placed=tuple(placed)), geometry)
 
 
 def test_a_sequential_mlp_that_starts_before_attention_ends_is_caught():

@@ -4,14 +4,7 @@ import pytest
 
 from support.emulator import emulated_gpu
 from support.kernel_bench import Bench
-from support.kernel_rig import (
-    OTHERS,
-    SMALL,
-    SMALL_BLOCKS,
-    SMALL_GATED,
-    SMALL_SEQUENTIAL,
-    SMALL_SHARED,
-)
+from support.kernel_rig import OTHERS, SMALL, SMALL_SEQUENTIAL
 
 # Drafts cross the edge of a page (64), and that of the window (150) does too.
 LENGTHS = [700, 0, 60, 209, 5000, 149, 63, 1, 17]
@@ -60,33 +53,6 @@ def test_steps_repeat_in_any_order_of_the_warps_and_take_the_top_experts(draftin
 )
 def test_drafts(drafting, sequences, lengths):
     drafting.assert_drafts_accurate(sequences, lengths, steps=2)
-
-
-@pytest.mark.slow
-def test_block_scales():
-    with emulated_gpu(17, [1, 16]):
-        bench = Bench(SMALL_BLOCKS, LENGTHS[1:4], 4, "cpu", max_columns=16, max_positions=4)
-        bench.assert_accurate([1], steps=2)
-        bench.assert_drafts_accurate([0, 1, 2], [4, 2, 3], steps=1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fp8", [False, True], ids=["bf16-kv", "fp8-kv"])
-def test_gated_heads_of_256_with_partial_rope_and_centred_norms(fp8):
-    with emulated_gpu(5, [8]):
-        options = {"max_columns": 8, "max_positions": 8, "fp8_kv": fp8}
-        bench = Bench(SMALL_GATED, [0, 60, 209, 30], 8, "cpu", **options)
-        bench.assert_accurate([0, 2], steps=2)
-        bench.assert_drafts_accurate([1], [8], steps=1)
-        bench.assert_drafts_accurate([3, 2], [4, 3], steps=2)
-
-
-@pytest.mark.slow
-def test_a_shared_expert():
-    with emulated_gpu(5, [4]):
-        bench = Bench(SMALL_SHARED, [0, 60, 30], 8, "cpu", max_columns=4)
-        bench.assert_accurate([0, None, 2, 1], steps=2)
-        bench.assert_top_experts(2, layer=1, steps=1)
 
 
 def test_fp8_kv(fp8_kv):

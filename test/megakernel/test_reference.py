@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mk_runtime.forward.model import Chunk, Forward
+from mk_runtime.megakernel.journals import Journals
 from mk_runtime.megakernel.schedule import build_schedule
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tools.synthetic import load_batch
@@ -13,10 +14,9 @@ from mk_runtime.megakernel.verify.order import legal_order
 from mk_runtime.megakernel.verify.reference import ReferenceInterpreter
 from support.kernel_rig import (
     SMALL,
-    SMALL_BLOCKS,
-    SMALL_GATED,
+    SMALL_HYBRID,
+    SMALL_HYBRID_FP8,
     SMALL_SEQUENTIAL,
-    SMALL_SHARED,
     Rig,
     relative_errors,
 )
@@ -36,12 +36,13 @@ def interpret(rig, sms, sequences, seed):
     schedule = build_schedule(geometry, len(sequences))
     state = StepState.allocate(geometry, rig.max_context, torch.float32, rig.device)
     rig.forget_new_tokens()
-    load_batch(state, [None if index is None else rig.contexts[index] for index in sequences])
+    journals = rig.pools.states and Journals(rig.pools.states, len(sequences), 1, torch.float32)
+    load_batch(state, [None if i is None else rig.contexts[i] for i in sequences], journals)
     logits = []
     for step in range(STEPS):
         state.tokens[: len(sequences)] = rig.tokens[[index or 0 for index in sequences], step]
         order = (task for _, _, task in legal_order(schedule, seed + step))
-        ReferenceInterpreter(geometry, rig.weights, rig.pools, state).run(order)
+        ReferenceInterpreter(geometry, rig.weights, rig.pools, state, journals=journals).run(order)
         logits.append(state.logits.clone())
         state.positions.add_(state.positions >= 0)
     return torch.stack(logits, 1)
@@ -67,9 +68,9 @@ def test_an_fp8_cache_matches_transformers_on_the_same_rounded_kv():
 
 
 @pytest.mark.parametrize(
-    "config", [SMALL_BLOCKS, SMALL_GATED, SMALL_SHARED], ids=["block-scales", "gated", "shared"]
+    "config", [SMALL_HYBRID, SMALL_HYBRID_FP8], ids=["dense", "experts-in-fp8"]
 )
-def test_the_other_families_match_transformers(config):
+def test_the_hybrids_match_transformers(config):
     rig = Rig(config, LENGTHS[:2], STEPS, torch.float32, "cpu")
     for index, logits in enumerate(interpret(rig, 15, range(2), seed=3)[:2]):
         assert relative_errors(logits, rig.transformers(index, torch.float32)[0]).max() < 1e-4

@@ -74,9 +74,9 @@ def test_what_we_do_not_implement_is_refused_by_name(field, value):
         spec_from_config(with_text(EXPERTS, **{field: value}))
 
 
-def test_the_megakernel_names_every_operation_that_it_lacks():
+def test_the_megakernel_takes_the_released_shape():
     spec = spec_from_config(EXPERTS | {"quantization_config": BLOCK_SCHEME})
-    assert why_shape_unsupported(Geometry(spec, 132)) == "it does not run Gated DeltaNet"
+    assert why_shape_unsupported(Geometry(spec, 132)) is None
 
 
 def test_an_ignore_list_may_name_the_nested_modules():

@@ -13,7 +13,7 @@ from mk_runtime.runner.memory_plan import GIB, Memory, choose_limits, size_pools
 from mk_runtime.runner.placement import Placement
 from support.paged import BLOCK_SCHEME, real_config
 
-H100 = Placement(torch.device("cuda"), torch.bfloat16, "eager")
+H100 = Placement(torch.device("cuda"), torch.bfloat16, "megakernel")
 TOTAL, CUDA_CONTEXT = int(79.2 * GIB), int(0.6 * GIB)
 
 

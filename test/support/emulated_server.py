@@ -48,6 +48,7 @@ def emulated_server(sms, batch_sizes):
         """Moves the matrices close together and onto whole lines, as a GPU's allocator has them."""
         nonlocal free
         outer = [drafting.head.values, drafting.projection.values] if drafting else [weights.head]
+        outer += [layer.delta_net.step_and_beta for layer in weights.layers if layer.delta_net]
         for tensor in outer + [each.values for layer in weights.layers for each in layer.matrices]:
             if tensor.untyped_storage().data_ptr() != arena.data_ptr():
                 place, free = free[: tensor.nbytes], free[tensor.nbytes :]

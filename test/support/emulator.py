@@ -66,6 +66,7 @@ def emulated_gpu(sms, batch_sizes=kernel_module.BATCH_SIZES):
 def aligned(weights):
     """Puts the matrices close together and on whole lines, as a GPU's allocator does."""
     tensors = [weights.head, *(each.values for layer in weights.layers for each in layer.matrices)]
+    tensors += [layer.delta_net.step_and_beta for layer in weights.layers if layer.delta_net]
     arena = torch.empty(sum(tensor.nbytes for tensor in tensors) + LINE_BYTES, dtype=torch.uint8)
     free = arena[-arena.data_ptr() % LINE_BYTES :]
 
@@ -80,6 +81,8 @@ def aligned(weights):
             name: dataclasses.replace(each, values=move(each.values))
             for name, each in matrices.items()
         }
+        if own := layer.delta_net:
+            moved["delta_net"] = dataclasses.replace(own, step_and_beta=move(own.step_and_beta))
         return dataclasses.replace(layer, **moved)
 
     layers = tuple(map(move_layer, weights.layers))

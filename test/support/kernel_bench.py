@@ -40,7 +40,11 @@ class Bench:
         columns = [column for column, index in enumerate(sequences) if index is not None]
         live = [sequences[column] for column in columns]
         rig.forget_new_tokens(live)
-        load_batch(kernel.state, [None if i is None else rig.contexts[i] for i in sequences])
+        load_batch(
+            kernel.state,
+            [None if i is None else rig.contexts[i] for i in sequences],
+            kernel.journals,
+        )
         self.allowed.fill_(True)
         for step in range(steps):
             kernel.tokens[columns] = rig.tokens[live, step].int()
@@ -81,7 +85,7 @@ class Bench:
         """
         rig, kernel, rows = self.rig, self.kernel, len(sequences)
         rig.forget_new_tokens(sequences)
-        load_batch(kernel.state, [rig.contexts[index] for index in sequences])
+        load_batch(kernel.state, [rig.contexts[index] for index in sequences], kernel.journals)
         results, done = [], [0] * rows
         for _ in range(steps):
             place_drafts(kernel.state, lengths)

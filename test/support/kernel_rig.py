@@ -51,13 +51,6 @@ SMALL_SEQUENTIAL = real_config("qwen3-30b-a3b") | {
     "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256},
     "quantization_config": fp8_scheme(ignore=["lm_head", "re:model.layers.1.*down_proj"]),
 }
-# Chunks of one, five and six lines. An owner's rows cross the edge of a block.
-SMALL_BLOCKS = SMALL_SEQUENTIAL | {
-    "hidden_size": 640,
-    "intermediate_size": 2304,
-    "num_experts": 8,
-    "quantization_config": BLOCK_SCHEME | {"ignored_layers": ["layers.1.self_attn.o_proj"]},
-}
 SMOLLM2 = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 SMOLLM2 |= {
     "num_attention_heads": 9,
@@ -73,10 +66,6 @@ OTHERS = {
     "smollm2": real_config("llama-3.2-1b") | SMOLLM2 | {"num_hidden_layers": 3},
     "small-sequential": SMALL_SEQUENTIAL,
 }
-OTHERS |= {
-    f"{name}-fp8": OTHERS[name] | {"quantization_config": BLOCK_SCHEME}
-    for name in ("qwen3-30b-a3b", "qwen3-8b")
-}
 
 
 def hybrid(name, kinds, **changes):
@@ -89,16 +78,28 @@ def hybrid(name, kinds, **changes):
     return text | {"architectures": [f"{family}ForCausalLM"]} | depth | small | changes
 
 
-SMALL_GATED = hybrid(
-    "qwen3.8-27b", "ff", hidden_size=192, intermediate_size=128, num_attention_heads=14
-) | {"num_key_value_heads": 2}
-SMALL_SHARED = hybrid("qwen3.6-35b-a3b", "ff", hidden_size=192, head_dim=64, num_experts=32) | {
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 64,
-    "shared_expert_intermediate_size": 64,
+# Seven query heads share a KV head. The mixers' outputs differ in width.
+SMALL_HYBRID = hybrid("qwen3.8-27b", "lfl", hidden_size=192, intermediate_size=128) | {
+    "num_attention_heads": 7,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
-OTHERS["qwen3.8-27b-attention"] = hybrid("qwen3.8-27b", "ff")
-OTHERS["qwen3.6-35b-a3b-attention"] = hybrid("qwen3.6-35b-a3b", "ff")
+# Chunks of one, four, five and six lines. An owner's rows cross the edge of a block.
+SMALL_HYBRID_FP8 = hybrid("qwen3.6-35b-a3b", "fl", hidden_size=640, num_experts=32) | {
+    "num_attention_heads": 6,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+    "quantization_config": BLOCK_SCHEME | {"ignored_layers": ["layers.1.mlp.shared_expert"]},
+}
+OTHERS |= {
+    "qwen3-30b-a3b-fp8": OTHERS["qwen3-30b-a3b"] | {"quantization_config": BLOCK_SCHEME},
+    "qwen3.8-27b-fp8": hybrid("qwen3.8-27b", "llfl", quantization_config=BLOCK_SCHEME),
+    "qwen3.6-35b-a3b-fp8": hybrid("qwen3.6-35b-a3b", "llfl", quantization_config=BLOCK_SCHEME),
+}
 
 
 def vary_block_scales(weights):
@@ -136,10 +137,15 @@ class Rig:
         tokens = torch.randint(self.spec.vocab_size, (len(lengths), steps), generator=seeded)
         self.tokens = tokens.to(self.device)
         self._models = {}
+        if states := self.pools.states:
+            states.tensor[:, :, [each.slot for each in self.contexts if each.length == 0]] = 0
+            self._first_states = states.tensor.clone()
         self.forget_new_tokens()
 
     def forget_new_tokens(self, sequences=None):
         """Poisons every KV row that a step has no business reading before it has written it."""
+        if self.pools.states:
+            self.pools.states.tensor.copy_(self._first_states)
         for group, pool in enumerate(self.pools.tensors):
             pool = pool.view(torch.int8)  # All ones are a NaN in every format.
             pool[:, :, 0] = -1
@@ -169,11 +175,13 @@ class Rig:
         from transformers import DynamicCache
 
         model, context, cache = self._model(dtype), self.contexts[sequence], DynamicCache()
-        append, rounded = cache.update, []
-        for index in range(len(self.spec.layers)):
+        if self.pools.states:
+            cache = self._cache_with_states(model.config, context.slot, dtype)
+        append, rounded = cache.update, {}
+        for index in sorted(index for group in self.pools.groups for index in group.layers):
             planes = self.cached(sequence, index)
             append(*planes[..., : context.length, :].to(dtype), index)
-            rounded.append(planes[..., context.length : context.length + stored, :].clone())
+            rounded[index] = planes[..., context.length : context.length + stored, :].clone()
 
         def append_rounded(keys, values, index, *_):
             own = torch.stack([keys, values])
@@ -205,6 +213,18 @@ class Rig:
         for hook in hooks:
             hook.remove()
         return logits, router_logits
+
+    def _cache_with_states(self, config, slot, dtype):
+        from transformers import DynamicCache
+
+        cache, mixer = DynamicCache(config=config), self.spec.delta_net
+        layers = (i for i, layer in enumerate(self.weights.layers) if layer.delta_net)
+        for index, state in zip(layers, self._first_states[:, 0, slot], strict=True):
+            matrices, tail = state.tensor_split([mixer.output_values * mixer.key_size])
+            tail = torch.nn.functional.pad(tail.view(-1, mixer.channels).T, (1, 0))
+            cache.update_conv_state(tail[None].to(dtype), index)
+            cache.update_recurrent_state(matrices.view(1, -1, 128, 128).mT.contiguous(), index)
+        return cache
 
     def drop_models(self):
         self._models.clear()

@@ -36,13 +36,13 @@ MK_DEVICE char* staged_head(Piece piece, int draft_index, int head) {
 MK_DEVICE void stage(Stager& stager, const Job& job) {
   const int positions = kMaxPositions > 1 ? job.pages.positions : 1;
   const bf16* from =
-      stager.step.qkv + job.pages.column * qkv::kRows + job.pages.kv_head * qkv::kRowsPerKvHead;
+      stager.step.qkv + job.pages.column * kQkvRows + job.pages.kv_head * qkv::kRowsPerKvHead;
   const int bytes = positions * (kGroup + 2) * kStagedHeadBytes;
   stager.stage(positions * kRowsOfHeads, bytes, [&](Piece piece, Barrier& landed) {
     if (!ptx::elect_one()) return;
 #pragma unroll 1
     for (int draft_index = 0; draft_index < positions;
-         ++draft_index, from += stager.step.rows * qkv::kRows)
+         ++draft_index, from += stager.step.rows * kQkvRows)
 #pragma unroll
       for (int head = 0; head < kGroup + 2; ++head)
         ptx::copy_bulk(staged_head(piece, draft_index, head), from + head * kHeadSize,

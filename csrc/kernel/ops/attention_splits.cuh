@@ -10,18 +10,12 @@ namespace mk::attention {
 
 // Lane r describes row r.
 struct Division {
-  int positions = 0;
+  int positions;
   int first_visible, first_page;
   int begin, end;  // in the pages of all rows
   int pages_per_split;
 
-  MK_DEVICE Division(const Planner& planner) {
-    const int rows = planner.step.rows;
-#pragma unroll
-    for (int draft_index = 0; draft_index < kMaxPositions; ++draft_index) {
-      const int column = lane_id() + draft_index * rows;
-      positions += lane_id() < rows && column < kColumns && planner.active >> column & 1;
-    }
+  MK_DEVICE Division(const Planner& planner) : positions(planner.positions_of_row()) {
     const int position = positions ? shared().position[lane_id()] : 0;
     first_visible = planner.layer.window ? position - planner.layer.window + 1 : -kMaxPositions;
     first_page = max(0, first_visible) / kPageTokens;

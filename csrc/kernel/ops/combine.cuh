@@ -33,7 +33,7 @@ MK_DEVICE void plan(Planner& planner) {
 MK_DEVICE uint2 load_gates(const Step& step, int column, int offset) {
   const int row =
       offset / qkv::kQueryRows * qkv::kRowsPerKvHead + qkv::kGateRow + offset % qkv::kQueryRows;
-  return __ldcg(reinterpret_cast<const uint2*>(step.qkv + column * qkv::kRows + row));
+  return __ldcg(reinterpret_cast<const uint2*>(step.qkv + column * kQkvRows + row));
 }
 
 // `teams` adjacent teams have the same arguments, and take the partials in turn.

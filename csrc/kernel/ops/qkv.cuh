@@ -1,4 +1,4 @@
-// Projects queries, keys and values.
+// Projects queries, keys and values, for attention or for Gated DeltaNet.
 #pragma once
 
 #include "kernel/matmul.cuh"
@@ -10,7 +10,7 @@ namespace mk::qkv {
 constexpr int kGroup = kQueryHeads / kKvHeads;
 constexpr int kQueryRows = kGroup * kHeadSize, kValueRow = kQueryRows + kHeadSize;
 constexpr int kGateRow = kValueRow + kHeadSize;
-constexpr int kRowsPerKvHead = kGateRow + kGated * kQueryRows, kRows = kKvHeads * kRowsPerKvHead;
+constexpr int kRowsPerKvHead = kGateRow + kGated * kQueryRows;
 
 // The weights hold all queries, each followed by any gate, then all keys, then all values.
 MK_DEVICE int weight_row(int output_row) {
@@ -25,13 +25,23 @@ MK_DEVICE int weight_row(int output_row) {
   return (kFirstKeyHead + (row < kValueRow ? 0 : kKvHeads) + head) * kHeadSize + row % kHeadSize;
 }
 
+// A recurrent layer's output keeps the weights' order. Its last rows come from a second matrix,
+// which is never quantised, and no task has rows of both.
+MK_DEVICE void plan_recurrent(Planner& planner) {
+  const bool is_second = planner.task.first * kTileRows >= kStepRow;
+  const Matrix weights =
+      is_second ? planner.step.delta_nets[planner.task.layer].step_and_beta : planner.layer.qkv;
+  matmul::plan_projection(planner, weights, [&](int row) { return row - is_second * kStepRow; });
+}
+
 MK_DEVICE void plan(Planner& planner) {
+  if (kHasDeltaNet && planner.layer.group == kRecurrent) return plan_recurrent(planner);
   matmul::plan_projection(planner, planner.layer.qkv, weight_row);
 }
 
 MK_DEVICE void finish(const Step& step, const Job& job, matmul::Sums sums) {
   if (sums.present)
-    store_pair(step.qkv + sums.column * kRows + job.product.first_output + 2 * lane_id(),
+    store_pair(step.qkv + sums.column * kQkvRows + job.product.first_output + 2 * lane_id(),
                sums.pair.x, sums.pair.y);
 }
 

@@ -23,7 +23,9 @@ MK_DEVICE long long* own_sums(const Step& step, int layer, int column) {
 // use, since the planner has already waited for that layer's logits.
 MK_DEVICE void fetch(const Task& task, const bf16* weights) {
   const uint4* own = reinterpret_cast<const uint4*>(weights + lane_id() * kHidden) + task.first;
-#pragma unroll
+  constexpr int kTilesAtOnce =
+      kExperts > 128 ? 1 : kOwnedRows / kTileRows;  // for lack of registers
+#pragma unroll kTilesAtOnce
   for (int tile = 0; tile < kOwnedRows / kTileRows; ++tile)
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {

@@ -56,7 +56,7 @@ struct Softmax {
   // A score may pass the peak by this much before all sums are scaled to a new one.
   static constexpr float kSlack = 4;
   // Of a head's units. Heads of 256 leave few registers for loading them ahead.
-  static constexpr int kPairs = kv::kHeadUnits / 2, kPairsAhead = kHeadSize > 128 ? 4 : kPairs;
+  static constexpr int kPairs = kv::kHeadUnits / 2, kPairsAhead = kHeadSize > 128 ? 2 : kPairs;
 
   float2 peak = {-1e30f, -1e30f};  // finite, since a warp may see no token
   float2 mass = {};                // of the lane's own tokens

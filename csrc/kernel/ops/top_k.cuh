@@ -84,6 +84,13 @@ MK_DEVICE void choose(const Logits& logits, int first_column, unsigned (&takers)
       takers[i] |= unsigned(keys[c][i] >= best[c]) << (first_column + c);
 }
 
+// Lane c loads column c's.
+MK_DEVICE void load_shared_gates(const Planner& planner) {
+  if (lane_id() >= kColumns) return;
+  const long long* sums = router::own_sums(planner.step, planner.task.layer, lane_id()) - lane_id();
+  shared().shared_gates[lane_id()] = __ldcg(sums + kSharedExpert) / router::kFixedPoint;
+}
+
 // Lets tests and benchmarks see the routing.
 MK_DEVICE void report(const Planner& planner) {
   const Step& step = planner.step;
@@ -104,16 +111,13 @@ MK_DEVICE void run(Planner& planner) {
   planner.routed = ready.counter;
   __syncwarp();
   unsigned takers[kExpertsPerLane] = {};
-  long long shared_gate = 0;  // lane c's is column c's
   if (ready.counter == kNoCounter) {
     if (lane_id() == 0) takers[0] = planner.active;
   } else {
     await(planner.step, ready, planner.task_index);
     const int columns = 32 - __clz(planner.active);
-    if (kHasSharedExpert && lane_id() < kColumns)
-      shared_gate = __ldcg(router::own_sums(planner.step, planner.task.layer, lane_id()) -
-                           lane_id() + kSharedExpert);
     Logits upcoming(planner, 0);
+    if (kHasSharedExpert) load_shared_gates(planner);
 #pragma unroll 1
     for (int first = 0; first < min(columns, kColumns); first += kAtOnce) {
       const Logits logits = upcoming;
@@ -132,7 +136,6 @@ MK_DEVICE void run(Planner& planner) {
     planner.used_experts += __popc(lanes);
   }
   if (kHasSharedExpert && ready.counter != kNoCounter) {
-    if (lane_id() < kColumns) shared().shared_gates[lane_id()] = shared_gate / router::kFixedPoint;
     if (lane_id() == 0) shared().used[planner.used_experts] = {kSharedExpert, planner.active};
     ++planner.used_experts;
   }

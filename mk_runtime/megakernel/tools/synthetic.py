@@ -1,4 +1,4 @@
-"""Sequences with random KV in shuffled pages, for running the kernel without a prefill."""
+"""Sequences with random KV and states, for running the kernel without a prefill."""
 
 import random
 from collections.abc import Sequence
@@ -8,17 +8,23 @@ import torch
 
 from mk_runtime.cache.groups import cache_groups
 from mk_runtime.cache.pools import KvPools, PageTables
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.batch import first_visible
+from mk_runtime.megakernel.journals import Journals
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.models.spec import ExpertMlp, ModelSpec
 from mk_runtime.sizes import MAX_COLUMNS, PAGE_TOKENS, pages_for
+
+_STATE_SPREAD = 0.05
 
 
 @dataclass(frozen=True)
 class Context:
     length: int
     pages: PageTables
+    slot: int = 0
+    """Of its recurrent state."""
 
 
 def _held_pages(length: int, steps: int, window: int | None) -> range:
@@ -27,7 +33,8 @@ def _held_pages(length: int, steps: int, window: int | None) -> range:
 
 def pages_needed(spec: ModelSpec, lengths: Sequence[int], steps: int) -> list[int]:
     windows = (group.attention.window for group in cache_groups(spec, torch.bfloat16))
-    return [1 + sum(len(_held_pages(n, steps, window)) for n in lengths) for window in windows]
+    pages = [1 + sum(len(_held_pages(n, steps, window)) for n in lengths) for window in windows]
+    return [*pages, 1 + len(lengths)] if spec.delta_net else pages
 
 
 def random_pools(
@@ -35,9 +42,12 @@ def random_pools(
 ) -> KvPools:
     pools = KvPools.allocate(spec, pages, dtype, device)
     generator = torch.Generator(device).manual_seed(seed)
-    for index in range(len(spec.layers)):
+    for index in sorted(index for group in pools.groups for index in group.layers):
         for plane in pools.layer(index):
             plane.copy_(torch.randn(plane.shape, generator=generator, device=device))
+    if pools.states:
+        pools.states.tensor.normal_(0, _STATE_SPREAD, generator=generator)
+        pools.states.tails.copy_((pools.states.tails / _STATE_SPREAD).bfloat16())
     return pools
 
 
@@ -52,10 +62,15 @@ def make_contexts(
         held = _held_pages(length, steps, pools.groups[group].attention.window)
         return [0] * held.start + [free[group].pop() for _ in held]
 
-    return [Context(n, [table(n, group) for group in range(len(free))]) for n in lengths]
+    return [
+        Context(n, [table(n, group) for group in range(len(free))], slot)
+        for slot, n in enumerate(lengths, 1)
+    ]
 
 
-def load_batch(state: StepState, contexts: Sequence[Context | None]) -> None:
+def load_batch(
+    state: StepState, contexts: Sequence[Context | None], journals: Journals | None = None
+) -> None:
     """Puts each context into the column of its index. None leaves a column idle."""
     positions = torch.full(state.positions.shape, -1)
     for column, context in enumerate(contexts):
@@ -64,6 +79,9 @@ def load_batch(state: StepState, contexts: Sequence[Context | None]) -> None:
             for tables, pages in zip(state.page_tables, context.pages, strict=False):
                 tables[column, : len(pages)] = torch.tensor(pages)
     state.positions.copy_(positions)
+    if journals:
+        states = [SequenceState(each.slot, each.length) if each else None for each in contexts]
+        journals.seat(states, positions[: len(states)].tolist())
 
 
 def place_drafts(state: StepState, lengths: Sequence[int]) -> None:

@@ -40,11 +40,16 @@ def first_difference(kernel: Megakernel, columns: int, tolerance: float = 0.03) 
         launcher.launch(columns)
         kernel.synchronize()
         ReferenceInterpreter(
-            kernel.geometry, operands.weights, operands.pools, expected, allowed
+            kernel.geometry,
+            operands.weights,
+            operands.pools,
+            expected,
+            allowed,
+            journals=operands.journals,
         ).run(task for _, task in prefix.placed)
         for field in fields(StepState):
             got, wanted = getattr(actual, field.name), getattr(expected, field.name)
-            if got.is_floating_point():
+            if got.is_floating_point() and got.numel():
                 error = (got.float() - wanted.float()).abs().max()
                 if not error <= tolerance * wanted.abs().max():
                     return field.name

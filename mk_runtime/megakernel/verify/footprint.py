@@ -26,10 +26,15 @@ def buffer_sizes(geometry: Geometry) -> dict[str, int]:
         "router logits": (len(geometry.spec.layers) + 1) * geometry.hidden_tiles,
         "qkv": geometry.qkv_rows // TILE_ROWS,
         "partials": heads * geometry.splits,
-        "attended": heads * geometry.slices_per_kv_head,
+        "attended": heads * geometry.slices_per_kv_head * _cells_a_slice(geometry),
         "activations": _SHARES,
         "logits": geometry.spec.vocab_size // TILE_ROWS,
     }
+
+
+def _cells_a_slice(geometry: Geometry) -> int:
+    """Enough that `attended` also divides evenly among the parts of DELTA_NET."""
+    return geometry.sms if geometry.spec.delta_net else 1
 
 
 class Footprints:
@@ -61,6 +66,8 @@ class Footprints:
                 return [self._all_of("normed", 2 * layer + self._sequential)]
             case Op.ATTENTION:
                 return [Access("qkv", geometry.qkv_tiles(task.first // task.parts), layer)]
+            case Op.DELTA_NET:
+                return [Access("qkv", range(geometry.recurrent_tiles[-1].stop), layer)]
             case Op.COMBINE:
                 first, last = (
                     tile // geometry.slices_per_kv_head for tile in (tiles[0], tiles[-1])
@@ -101,7 +108,14 @@ class Footprints:
                 return [Access("activations", range(start, stop), layer)]
             case Op.HEAD:
                 return [Access("logits", tiles, 0)]
-            case Op.PREFETCH:
-                return []
-        buffer = {Op.QKV: "qkv", Op.COMBINE: "attended"}[task.op]
-        return [Access(buffer, tiles, layer)]
+            case Op.QKV:
+                return [Access("qkv", tiles, layer)]
+            case Op.COMBINE:
+                each = _cells_a_slice(self._geometry)
+                return [Access("attended", range(tiles.start * each, tiles.stop * each), layer)]
+            case Op.DELTA_NET:  # No other task touches its heads' states and journals.
+                each = len(self._whole["attended"]) // task.parts
+                return [
+                    Access("attended", range(task.first * each, (task.first + 1) * each), layer)
+                ]
+        return []

@@ -14,8 +14,10 @@ from mk_runtime.forward.batch import first_visible
 from mk_runtime.forward.ops.plain_ops import as_cached, expert_scores, norm_and_rotate, rotation_of
 from mk_runtime.megakernel.drafting import Drafting
 from mk_runtime.megakernel.geometry import SLICE_VALUES, TILE_ROWS, Geometry
+from mk_runtime.megakernel.journals import Journals
 from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tasks import Task
+from mk_runtime.megakernel.verify.recurrent_head import RecurrentHead
 from mk_runtime.models.drafts.weights import Biased
 from mk_runtime.models.spec import Attention, ExpertMlp
 from mk_runtime.models.weights import Matrix, Weights
@@ -48,7 +50,9 @@ class ReferenceInterpreter:
         state: StepState,
         allowed_experts: Tensor | None = None,
         drafting: Drafting | None = None,
+        journals: Journals | None = None,
     ) -> None:
+        self._journals = journals
         self._allowed_experts, self._drafting = allowed_experts, drafting
         self._geometry, self._spec = geometry, geometry.spec
         self._weights, self._pools, self._state = weights, pools, state
@@ -78,6 +82,8 @@ class ReferenceInterpreter:
 
     def qkv(self, task: Task) -> None:
         mixer, state, rows = self._geometry.attention, self._state, _rows(task)
+        if self._weights.layers[task.layer].delta_net:
+            return self._recurrent_qkv(task)
         sources = torch.arange(sum(mixer.projections), device=self._live.device)
         queries, keys, values = (
             each.view(mixer.kv_heads, -1, mixer.head_size)
@@ -120,12 +126,25 @@ class ReferenceInterpreter:
             if mixer.gated:
                 gates = self._heads(column)[:, mixer.query_heads // mixer.kv_heads + 2 :]
                 merged *= gates.flatten(0, 1).float().sigmoid()
-            state.attended[column, rows] = merged.flatten()[rows]
+            self._attended(task.layer)[column, rows] = merged.flatten()[rows]
+
+    def delta_net(self, task: Task) -> None:
+        layers, heads = self._weights.layers, self._geometry.delta_net.value_heads
+        weights = layers[task.layer].delta_net
+        assert self._journals and weights
+        place = sum(layer.delta_net is not None for layer in layers[: task.layer])
+        items = [(column, head) for column in self._positions for head in range(heads)]
+        first, end = (len(items) * part // task.parts for part in (task.first, task.first + 1))
+        for column, head in items[first:end]:
+            state = RecurrentHead(self._journals, place, column, head)
+            state.commit(self._positions[column])
+            output = state.step(weights, self._state.qkv[column], self._spec.norm_eps)
+            self._attended(task.layer)[column].view(heads, -1)[head] = output
 
     def attention_out(self, task: Task) -> None:
         layer, rows = self._weights.layers[task.layer], _rows(task)
         self._residual[self._live, rows] += _linear(
-            self._state.attended[self._live], layer.attention_out.pick(rows)
+            self._attended(task.layer)[self._live], layer.attention_out.pick(rows)
         )
         if layer.mlp_norm is not None:
             self._publish(task, layer.mlp_norm, task.layer)
@@ -160,7 +179,23 @@ class ReferenceInterpreter:
     def _heads(self, column: int) -> Tensor:
         """The projection's output, as `[KV head, head, dim]`."""
         mixer = self._geometry.attention
-        return self._state.qkv[column].view(mixer.kv_heads, -1, mixer.head_size)
+        return self._state.qkv[column, : sum(mixer.projections)].view(
+            mixer.kv_heads, -1, mixer.head_size
+        )
+
+    def _attended(self, layer: int) -> Tensor:
+        width = self._spec.layers[layer].mixer.output_values
+        return self._state.attended.flatten()[: MAX_COLUMNS * width].view(MAX_COLUMNS, width)
+
+    def _recurrent_qkv(self, task: Task) -> None:
+        layer, most = self._weights.layers[task.layer], self._geometry.recurrent_tiles[0]
+        assert layer.delta_net
+        if task.first in most:
+            matrix = layer.qkv.pick(_rows(task))
+        else:
+            rows = _rows(task._replace(first=task.first - len(most)))
+            matrix = Matrix(layer.delta_net.step_and_beta[rows])
+        self._state.qkv[self._live, _rows(task)] = self._project(matrix).to(self._state.qkv.dtype)
 
     def _gains(self, norm: Tensor) -> Tensor:
         return norm.float() + self._spec.centred_norms
