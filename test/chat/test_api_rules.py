@@ -6,6 +6,7 @@ import threading
 from http import HTTPStatus
 
 import pytest
+from starlette.testclient import TestClient
 
 from mk_frontend.api.logprobs import Vocabulary
 from mk_frontend.chat.prompts import PromptBuilder
@@ -69,6 +70,28 @@ def test_a_stream_that_fails_ends_with_the_error(rig, kind):
 def test_any_model_name_is_served_and_repeated(api, rig):
     assert '"model":"qwen3:8b"' in api.send(rig, HI, model="qwen3:8b").text
     assert rig.manager.asked.lora_path is None
+
+
+def test_any_model_name_is_an_alias_of_the_served_one(rig):
+    card = TestClient(rig.app).get("/v1/models/anthropic/claude-sonnet").json()
+    assert (card["id"], card["max_model_len"]) == ("served", rig.manager.context_len)
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        {"thinking_blocks": [{"type": "thinking", "thinking": "THOUGHT", "signature": "s"}]},
+        {"reasoning_details": [{"type": "reasoning.text", "text": "THOUGHT"}]},
+        {"reasoning_details": [{"type": "reasoning.summary", "summary": "THOUGHT"}]},
+    ],
+)
+def test_thinking_comes_back_in_the_fields_of_proxies(rig, sent):
+    chat = Chat(False)
+    (answer,), result = chat.answer(calls=[("a", "now", {})]), chat.results(("a", "RESULT"))
+    chat.ask(rig, [*HI, answer | {"reasoning_content": "THOUGHT"}, *result], TOOLS)
+    expected = rig.prompt
+    chat.ask(rig, [*HI, answer | sent, *result], TOOLS)
+    assert "THOUGHT" in expected and rig.prompt == expected
 
 
 def test_each_form_of_tool_choice(api, rig):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from fastapi.routing import APIRoute
+from sglang.srt.entrypoints.openai.protocol import ModelCard
 from sglang.srt.managers.io_struct import GenerateReqInput
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -51,6 +52,7 @@ class Api:
             ("POST", "/v1/messages/count_tokens", self.count_tokens),
             ("POST", "/tokenize", self.tokenize),
             ("POST", "/v1/tokenize", self.tokenize),
+            ("GET", "/v1/models/{name:path}", self.retrieve_model),
             ("GET", "/v1/responses/{response_id}", self.retrieve_response),
             ("POST", "/v1/responses/{response_id}/cancel", self.cancel_response),
         ]:
@@ -115,6 +117,11 @@ class Api:
         self._background.add(task := asyncio.create_task(run()))
         task.add_done_callback(self._background.discard)
         return json_response(reply.response)
+
+    async def retrieve_model(self, http: Request) -> Response:
+        """Every name is an alias of the one model."""
+        name, context = self._manager.served_model_name, self._manager.context_len
+        return json_response(ModelCard(id=name, root=name, max_model_len=context).model_dump())
 
     async def retrieve_response(self, http: Request) -> Response:
         stored = self._store.find(http.path_params["response_id"], "response_id")

@@ -88,10 +88,13 @@ def _answer(given: Json, tools: Toolbox) -> Message:
     content, reasoning = given.get("content"), string(given, "reasoning_content")
     if not reasoning and isinstance(given.get("reasoning"), str):
         reasoning = given["reasoning"]
+    # LiteLLM and OpenRouter hand the thinking back in lists of their own.
+    thoughts = objects(given, "thinking_blocks") or objects(given, "reasoning_details")
     if isinstance(content, list):
-        thoughts = [string(p, "thinking") or string(p, "text") for p in content if _is_thought(p)]
-        reasoning = reasoning or join_parts(thoughts)
+        thoughts = [*filter(_is_thought, content)] or thoughts
         content = [part for part in content if not _is_thought(part)]
+    texts = [string(t, "thinking") or string(t, "text") or string(t, "summary") for t in thoughts]
+    reasoning = reasoning or join_parts(texts)
     calls = [_call(each) for each in objects(given, "tool_calls")]
     if legacy := optional(given, "function_call", dict):
         calls.append(_call({"function": legacy}))
