@@ -110,3 +110,12 @@ def test_the_check_at_start_up_sees_a_wrong_commit(dense, monkeypatch):
     monkeypatch.setattr(kernel_check, "ATTEMPTS", 1)
     with pytest.raises(StartupError, match=r"logits by \d%, KV by \d\d+%"):
         kernel_check.check_builds(kernel, Forward(rig.spec, rig.weights, rig.pools, plain=True), 64)
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
+def test_a_state_does_not_drift(steps=20_000):
+    bench = Bench(SMALL_HYBRID, [30], steps, max_columns=1)
+    errors = relative_errors(torch.cat([*bench.decode([0], steps)]), bench.logits[0])
+    last = slice(-steps // 20, None)
+    assert errors[last].mean() <= 1.5 * bench.bf16_errors[0, last].mean()
