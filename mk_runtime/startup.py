@@ -19,6 +19,7 @@ from mk_runtime.forward.attention.flashinfer_build import configure_flashinfer
 from mk_runtime.jit import check_compilers
 from mk_runtime.models.config import eos_token_ids, read_spec
 from mk_runtime.models.drafts.config import DRAFT_FLAG, read_draft_spec
+from mk_runtime.models.drafts.qwen_mtp import read_mtp_spec
 from mk_runtime.models.hub import model_folder
 from mk_runtime.models.loader.shards import stored_tensors
 from mk_runtime.models.spec import ModelSpec
@@ -49,9 +50,12 @@ def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], Non
     spec = read_spec(folder, overrides=overrides)
     if not spec.quantization and options.quantization == "compressed-tensors":
         raise StartupError(f"--quantization compressed-tensors: {folder} is not stored that way.")
+    options = dataclasses.replace(options, model_path=str(folder.absolute()))
     eos_token_ids(folder)
     if needs_weights:
         stored_tensors(folder)
+    if options.speculative_algorithm == "EAGLE" and not options.speculative_draft_model_path:
+        read_mtp_spec(options, spec)
     preflight.check_model_files(folder)
     tokenizer = Path(settings["tokenizer_path"] or folder).expanduser().absolute()
     settings["tokenizer_path"] = str(tokenizer)
@@ -61,8 +65,6 @@ def prepare(flags: Flags) -> tuple[Options, dict[str, Any], Callable[[Link], Non
         own = parsers_for(template_text(tokenizer, settings["chat_template"]))
     for name in PARSER_FIELDS:
         settings[name] = _choose_parser(settings[name], own.get(name))
-
-    options = dataclasses.replace(options, model_path=str(folder.absolute()))
     return options, settings, functools.partial(_run_scheduler, options)
 
 

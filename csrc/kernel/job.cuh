@@ -74,9 +74,9 @@ struct Job {
     Range slices;  // of the attention partials, to merge
     Range lines;   // of the weights, to prefetch
   };
-  // One for each lane; the operation gives them their meaning. In a draft model, a product has a
-  // second for each lane, with the biases of its two rows.
-  unsigned words[kDrafter ? 64 : 32];
+  // One for each lane; the operation gives them their meaning. With biases, a product has a second
+  // for each lane, which holds those of its two rows.
+  unsigned words[kBiases ? 64 : 32];
   alignas(16) float row_scales[kRowScales ? kMaxTiles : 1][kTileRows];  // of FP8 weights
 };
 

@@ -280,7 +280,7 @@ MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
     if (!has_column) continue;
     const float scale = job.product.normed ? shared().inverse_rms[column] : 1.f;
     float2 pair{total.x * scale, total.y * scale};
-    if constexpr (kDrafter) {
+    if constexpr (kBiases) {
       const float2 bias = unpack_bf16(job.words[32 + lane_id()]);
       pair = {pair.x + bias.x, pair.y + bias.y};
     }

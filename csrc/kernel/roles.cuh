@@ -32,7 +32,7 @@ struct Planner {
       job.carries = false;
       describe(job);
     }
-    if constexpr (kDrafter) load_biases(job);
+    if constexpr (kBiases) load_biases(job);
     planned.stamp(step, task_index);
     warp_arrive(shared().job_planned[next.index]);
     if (kRowScales) fetch_scales(job, shared().job_scaled[next.index]);

@@ -25,8 +25,9 @@ struct MkDraftModel {
   float* logits;
   MkHiddenStates own, target;
   const uint32_t* embedding;
-  uint32_t* last_hidden;      // The target's, at the last filled position of each full page.
-  const int32_t* page_table;  // Of the full group: [row, entry].
+  const uint32_t* input_norms;  // Null, or the RMSNorms' weights for a column's inputs, less 1.
+  uint32_t* last_hidden;        // The target's, at the last filled position of each full page.
+  const int32_t* page_table;    // Of the full group: [row, entry].
   int table_pages;
   int hidden_pairs;
   int squares_stride;
@@ -81,8 +82,35 @@ struct Inputs : MkDraftModel {
     }
   }
 
+  // An RMSNorm in place. Each thread reads only the pairs that it has written.
+  __device__ void normalise(uint32_t* values, const uint32_t* weights) const {
+    __shared__ float warp_squares[kInputThreads / 32];
+    float squares = 0;
+    for (int i = threadIdx.x; i < hidden_pairs; i += kInputThreads) {
+      const float2 pair = unpack_bf16(values[i]);
+      squares += pair.x * pair.x + pair.y * pair.y;
+    }
+    squares = warp_sum(squares);
+    __syncthreads();  // The sums of the call before have been read.
+    if (lane_id() == 0) warp_squares[threadIdx.x / 32] = squares;
+    __syncthreads();
+    squares = 0;
+    for (const float each : warp_squares) squares += each;
+    const float scale = rsqrtf(squares / (2 * hidden_pairs) + own.norm_eps);
+    for (int i = threadIdx.x; i < hidden_pairs; i += kInputThreads) {
+      const float2 pair = unpack_bf16(values[i]), weight = unpack_bf16(weights[i]);
+      values[i] = ptx::pack_bf16(pair.x * scale * (1 + weight.x), pair.y * scale * (1 + weight.y));
+    }
+  }
+
+  // Completes a column whose hidden state is in place. The whole block must call it.
   __device__ void place(int column, int token, int position) const {
-    copy(embedding + size_t(token) * hidden_pairs, inputs + 2 * column * hidden_pairs);
+    uint32_t* embedded = inputs + 2 * column * hidden_pairs;
+    copy(embedding + size_t(token) * hidden_pairs, embedded);
+    if (input_norms) {
+      normalise(embedded, input_norms);
+      normalise(hidden_input(column), input_norms + hidden_pairs);
+    }
     if (threadIdx.x == 0) tokens[column] = token, positions[column] = position;
   }
   __device__ void leave_idle(int column) const {

@@ -47,7 +47,8 @@ def allocate_shared_pools(
         for group, pool in zip(groups, whole.tensors, strict=False):
             start = 0 if comes_first else len(pool) - len(group.layers)
             tensors.append(pool[start : start + len(group.layers)])
-        return replace(whole, spec=spec, groups=groups, tensors=tuple(tensors))
+        states = whole.states if spec.delta_net else None
+        return replace(whole, spec=spec, groups=groups, tensors=tuple(tensors), states=states)
 
     return SharedPools(whole, view(target, comes_first=True), view(draft, comes_first=False))
 

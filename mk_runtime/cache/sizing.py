@@ -13,7 +13,7 @@ SLIDING_SHARE = 0.3
 PAGES_AHEAD = 2
 # Attention kernels index a layer's keys with 32 bits, and so does a copy to the host.
 MAX_LAYER_BYTES = 2**31 - 1
-# For Qwen3.8-27B in FP8 on an 80 GB card, this leaves the KV four conversations of 120K tokens.
+# For Qwen3.8-27B in FP8 on an 80 GB card, this leaves KV for about four conversations of 120K.
 STATE_SHARE = 0.25
 # A request's own state, and its snapshots: the ends of its prompt, its answer and the user's turn.
 USEFUL_SLOTS_A_ROW = 4

@@ -39,7 +39,7 @@ class _DraftModel(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("forward", "tokens", "positions", "inputs", "logits")),
         *((name, _HiddenStates) for name in ("own", "target")),
-        *((name, c_void_p) for name in ("embedding", "last_hidden", "page_table")),
+        *((name, c_void_p) for name in ("embedding", "input_norms", "last_hidden", "page_table")),
         *((name, ctypes.c_int) for name in ("table_pages", "hidden_pairs", "squares_stride")),
         ("simulated_hundredths", ctypes.c_int),
     )
@@ -52,6 +52,7 @@ def _bind(drafter: Megakernel, target: Megakernel, simulated_length: float | Non
             pointer(state.normed), pointer(state.squares), kernel.geometry.spec.norm_eps
         )
 
+    assert drafter.operands.drafting
     return _DraftModel(
         forward=drafter.forward_address,
         tokens=pointer(drafter.tokens),
@@ -61,6 +62,7 @@ def _bind(drafter: Megakernel, target: Megakernel, simulated_length: float | Non
         own=hidden_states(drafter),
         target=hidden_states(target),
         embedding=pointer(target.operands.weights.embedding),
+        input_norms=pointer(drafter.operands.drafting.input_norms),
         last_hidden=pointer(drafter.pools.last_hidden),
         page_table=pointer(target.page_tables[FULL]),
         table_pages=target.page_tables.shape[2],

@@ -75,11 +75,13 @@ class Forward:
         routing: Routing | None = None,
         inputs: Tensor | None = None,
         halfway: Callable[[], None] | None = None,
+        kv_only: bool = False,
     ) -> Tensor:
         """Write the chunks' KV, and return the head's input for their `output_rows` in order.
 
         `inputs` take the place of the tokens' embeddings, and are overwritten. `halfway` is called
-        before the KV of the pools' `middle_layer`, or of a later one, is touched.
+        before the KV of the pools' `middle_layer`, or of a later one, is touched. With `kv_only`,
+        the pass ends once the last layer has its KV, and returns no rows.
         """
         for attention in self._attention.values():
             attention.plan(chunks)
@@ -97,12 +99,14 @@ class Forward:
         for index, layer in enumerate(self._weights.layers):
             if halfway and index == self._middle_layer:
                 halfway()
-            group, normed = self._groups.get(index), self._norm(residual, layer.norm)
+            group, normed = self._groups.get(index), self.norm(residual, layer.norm)
             if group is None:
                 assert self._delta_net
                 heads = self._delta_net(index, layer, normed)
             else:
                 heads = self._store_kv(index, normed, rotations, slots[group])
+            if kv_only and layer is self._weights.layers[-1]:
+                return residual[:0]
             if drops_rows and layer is self._weights.layers[-1]:
                 tails, rows = batch.outputs(chunks, self.device)
                 if group is not None:
@@ -113,9 +117,9 @@ class Forward:
             layer.attention_out.add_linear(residual, heads.flatten(1))
             del heads  # The MLP gets their memory.
             if layer.mlp_norm is not None:
-                normed = self._norm(residual, layer.mlp_norm)
+                normed = self.norm(residual, layer.mlp_norm)
             self._add_mlp(index, residual, normed, routing)
-        return self._norm(residual, self._weights.final_norm)
+        return self.norm(residual, self._weights.final_norm)
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
@@ -126,6 +130,12 @@ class Forward:
     def all_logits(self, chunks: Sequence[Chunk], routing: Routing | None = None) -> Tensor:
         """The logits that follow each of the chunks' `output_rows`."""
         return self.logits(self.hidden(chunks, routing))
+
+    def norm(self, rows: Tensor, weight: Tensor) -> Tensor:
+        if self.spec.centred_norms:  # In BF16, 1 + weight would lose most of the weight's bits.
+            normed = F.rms_norm(rows, weight.shape, None, self.spec.norm_eps)
+            return normed.addcmul_(normed, weight)
+        return F.rms_norm(rows, weight.shape, weight, self.spec.norm_eps)
 
     def warm_up(self, most_tokens: int = PAGE_TOKENS) -> None:
         """Compile or load the kernels for batches up to this size. Leaves the pools unchanged."""
@@ -209,12 +219,6 @@ class Forward:
                 layer.shared_down.add_linear(residual, inner.mul_(gates))
         else:
             layer.down.add_linear(residual, self._ops.swiglu(layer.gate_up.linear(normed)))
-
-    def _norm(self, rows: Tensor, weight: Tensor) -> Tensor:
-        if self.spec.centred_norms:  # In BF16, 1 + weight would lose most of the weight's bits.
-            normed = F.rms_norm(rows, weight.shape, None, self.spec.norm_eps)
-            return normed.addcmul_(normed, weight)
-        return F.rms_norm(rows, weight.shape, weight, self.spec.norm_eps)
 
 
 def _one_a_shape(matrices: Iterable[Matrix | None]) -> list[Matrix]:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from mk_runtime.megakernel.geometry import has_fp8_head
+from mk_runtime.megakernel.geometry import draft_head_format
 from mk_runtime.models.drafts.weights import DraftWeights
-from mk_runtime.models.quantization.compressed_tensors import FP8_ROWS
-from mk_runtime.models.quantization.fp8_rows import Fp8Rows
+from mk_runtime.models.loader.memory import MATRICES
+from mk_runtime.models.spec import PLAIN, ModelSpec, WeightFormat
 from mk_runtime.models.weights import Matrix
 
 _ROWS_AT_ONCE = 8192
@@ -18,16 +18,18 @@ class Drafting:
     projection: Matrix
     head: Matrix
     """Most of a pass's bytes. A guess need not be exact, so it is an FP8 copy of the target's."""
+    input_norms: Tensor | None
+    """The launch before a pass applies them."""
 
     @staticmethod
-    def of(weights: DraftWeights) -> "Drafting":
-        head = weights.model.head
-        narrow = _fp8_copy(head) if has_fp8_head(head.shape[1]) else Matrix(head)
-        return Drafting(weights.projection, narrow)
+    def of(spec: ModelSpec, weights: DraftWeights) -> "Drafting":
+        head, format = weights.model.head, draft_head_format(spec)
+        narrow = Matrix(head) if format == PLAIN else _fp8_copy(head, format)
+        return Drafting(weights.projection, narrow, weights.input_norms)
 
 
-def _fp8_copy(head: Tensor) -> Matrix:
-    copy = Fp8Rows.empty(head.shape, FP8_ROWS, device=head.device)
+def _fp8_copy(head: Tensor, format: WeightFormat) -> Matrix:
+    copy = MATRICES[format.name].empty(head.shape, format, device=head.device)
     for start in range(0, len(head), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         copy[rows].store(head[rows])

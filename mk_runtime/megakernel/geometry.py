@@ -4,7 +4,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from mk_runtime.models.spec import Attention, DeltaNet, ExpertMlp, ModelSpec, Rope
+from mk_runtime.models.quantization.compressed_tensors import FP8_ROWS
+from mk_runtime.models.quantization.qwen_fp8 import BLOCK, FP8_BLOCKS
+from mk_runtime.models.spec import (
+    PLAIN,
+    Attention,
+    DeltaNet,
+    ExpertMlp,
+    ModelSpec,
+    Rope,
+    WeightFormat,
+)
 from mk_runtime.sizes import MAX_COLUMNS, ceil_div
 
 TILE_ROWS = 8
@@ -38,9 +48,14 @@ class RowFormat(NamedTuple):
         return next(n for n in range(MAX_CHUNK, 0, -self.line_values) if self.depth % n == 0)
 
 
-def has_fp8_head(hidden_size: int) -> bool:
-    """Whether a draft model does. Its rows must fill whole lines."""
-    return hidden_size % LINE_BYTES == 0
+def draft_head_format(spec: ModelSpec) -> WeightFormat:
+    """FP8 where the sizes allow. A build has one kind of scales, so it takes its layers' kind."""
+    formats = [each for layer in spec.layers for each in layer.formats.values()]
+    # Beside 256 experts, the widest build has too few registers for row scales.
+    has_experts = any(isinstance(layer.mlp, ExpertMlp) for layer in spec.layers)
+    if formats[0].scale_block if formats else has_experts:
+        return PLAIN if spec.vocab_size % BLOCK or spec.hidden_size % BLOCK else FP8_BLOCKS
+    return PLAIN if spec.hidden_size % LINE_BYTES else FP8_ROWS
 
 
 @dataclass(frozen=True)
@@ -54,14 +69,14 @@ class Geometry:
     is_drafter: bool = False
 
     @property
-    def fp8_head(self) -> bool:
-        return self.is_drafter and has_fp8_head(self.spec.hidden_size)
+    def head_format(self) -> WeightFormat:
+        return draft_head_format(self.spec) if self.is_drafter else PLAIN
 
     @cached_property
     def scale_blocks(self) -> set[int]:
         """The `scale_block` of each FP8 matrix, which is 0 with a scale for each row."""
         formats = (each for layer in self.spec.layers for each in layer.formats.values())
-        return {each.scale_block for each in formats} | ({0} if self.fp8_head else set())
+        return {each.scale_block for each in (*formats, self.head_format) if each != PLAIN}
 
     @property
     def attention(self) -> Attention:
@@ -135,7 +150,8 @@ class Geometry:
         )
         hidden = self.spec.hidden_size
         projection = [RowFormat(2 * hidden, 2)] if self.is_drafter else []
-        return sorted({RowFormat(hidden, 1 if self.fp8_head else 2), *projection, *in_layers})
+        head = RowFormat(hidden, self.head_format.value_bytes or 2)
+        return sorted({head, *projection, *in_layers})
 
     @property
     def qkv_rows(self) -> int:

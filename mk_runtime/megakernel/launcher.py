@@ -72,7 +72,8 @@ class Launcher:
         self._device = device = operands.state.logits.device
         self._tasks = task_table(schedule).to(device)
         self._weights = WeightTables(operands.geometry, operands.weights, operands.drafting)
-        self._biases = self._weights.biases().to(device) if operands.drafting else None
+        has_biases = operands.geometry.spec.has_biases
+        self._biases = self._weights.biases().to(device) if has_biases else None
         self._layers = self._weights.layers(operands.pools).to(device)
         self._shared_experts = self._weights.shared_experts().to(device)
         journals = operands.journals

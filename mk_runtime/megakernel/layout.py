@@ -150,6 +150,7 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "TurnedPairs": min(len(geometry.rope.inverse_frequencies), mixer.head_size // 2),
         "RopeGain": float(geometry.rope.gain),
         "Drafter": geometry.is_drafter,
+        "Biases": spec.has_biases,
         "FirstKey": mixer.first_key,
         "Products": len(PRODUCTS),
         "HasFp8": bool(geometry.scale_blocks),

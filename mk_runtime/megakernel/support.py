@@ -1,5 +1,6 @@
 """Which models and cards the megakernel can run."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ def device_geometry(spec: ModelSpec, device: torch.device) -> Geometry:
     return Geometry(spec, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
-def why_unsupported(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> str | None:
+def why_unsupported(
+    spec: ModelSpec, dtype: torch.dtype, device: torch.device, is_drafter: bool = False
+) -> str | None:
     """A clause that names the obstacle, or None."""
     if device.type != "cuda":
         return "it needs a Hopper GPU, and the device is the CPU"
@@ -21,7 +24,7 @@ def why_unsupported(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -
         return f"it needs a Hopper GPU, and the device is {torch.cuda.get_device_name(device)}"
     if dtype != torch.bfloat16:
         return f"it needs bfloat16, and the weights are {str(dtype).removeprefix('torch.')}"
-    return why_shape_unsupported(device_geometry(spec, device))
+    return why_shape_unsupported(replace(device_geometry(spec, device), is_drafter=is_drafter))
 
 
 def why_shape_unsupported(geometry: Geometry) -> str | None:
@@ -43,7 +46,6 @@ def why_shape_unsupported(geometry: Geometry) -> str | None:
         "softmax routing that is not renormalised": any(
             mlp.scoring == "softmax" and not mlp.renormalise for mlp in routers
         ),
-        "FP8 with both row scales and block scales": len(geometry.scale_blocks) > 1,
         "expert layers that differ from each other": len(routers) > 1,
         "a shared expert that is wider or narrower than the others": any(
             mlp.shared_width not in (0, mlp.width) for mlp in routers

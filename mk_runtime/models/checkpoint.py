@@ -34,7 +34,19 @@ def load_weights(
         and not name.startswith(OTHER_MODELS)
     }
     weights = allocate_weights(spec, dtype, device)
-    places = named_places(spec, weights, stored)
+    places = match_tensors(folder, spec, stored, named_places(spec, weights, stored), weights)
+    read_tensors(stored, places, weights, "Loading weights")
+    return weights
+
+
+def match_tensors(
+    folder: Path,
+    spec: ModelSpec,
+    stored: dict[str, StoredTensor],
+    places: dict[str, Matrix],
+    weights: Weights,
+) -> dict[str, Matrix]:
+    """Checks names, shapes and types, and returns the place of each tensor, scales included."""
     if is_quantised := spec.quantization == "stored":  # Values and scales load as they are.
         parts = ((name, part) for name, place in places.items() for part in place.tensors.items())
         places = {name + suffix: Matrix(tensor) for name, (suffix, tensor) in parts}
@@ -46,14 +58,20 @@ def load_weights(
     if missing := [name for name in places if name not in stored]:
         others = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise StartupError(f"The checkpoint in {folder} lacks the tensor {missing[0]}{others}.")
+    return places
 
-    buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
+
+def read_tensors(
+    stored: dict[str, StoredTensor], places: dict[str, Matrix], weights: Weights, title: str
+) -> None:
+    """Fills the places that `match_tensors` returned, and checks the values."""
+    buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, pin_memory=weights.final_norm.is_cuda)
     spare = [tensor for tensor in stored.values() if tensor.name not in places]
     for bias in (tensor for tensor in spare if tensor.name != HEAD):
         if any(piece.any() for _, piece in _read(bias, buffer)):
             raise bias.error("is not all zero, and biases are not supported")
     total = sum(place.values.nbytes for place in places.values())
-    with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True) as progress:
+    with tqdm(desc=title, total=total, unit="B", unit_scale=True) as progress:
         for tensor in (tensor for tensor in stored.values() if tensor.name in places):
             _fill(places[tensor.name].rows(), tensor, buffer)
             progress.update(places[tensor.name].values.nbytes)
@@ -65,7 +83,6 @@ def load_weights(
             matrix.finish_loading()
     if HEAD in stored and HEAD not in places:
         _check_tied(stored[HEAD], weights.embedding, buffer)
-    return weights
 
 
 def _check_layout(tensor: StoredTensor, places: dict[str, Matrix], weights: Weights) -> None:

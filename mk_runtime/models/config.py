@@ -76,6 +76,10 @@ def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
     return {**values, **overrides, "text_config": with_overrides(text, inner)}
 
 
+def language_model_fields(folder: Path, overrides: Mapping[str, Any]) -> Fields:
+    return _language_model(Fields(with_overrides(read_config(folder), overrides)))[1]
+
+
 def _language_model(config: Fields) -> tuple[ModuleType, Fields]:
     """Its family and its fields."""
     kind = config.choice("model_type", [*_FAMILIES, *_MULTIMODAL])

@@ -156,6 +156,8 @@ class ModelSpec:
     has_kv_scales: bool = False
     centred_norms: bool = False
     """RMSNorms multiply by 1 + their weight, except the one within a DeltaNet."""
+    has_biases: bool = False
+    """Only a draft model may."""
 
     @property
     def window(self) -> int | None:

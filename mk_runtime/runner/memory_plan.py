@@ -13,7 +13,7 @@ from mk_runtime.cache.sizing import MAX_LAYER_BYTES, PoolRequest, plan_pools, pl
 from mk_runtime.cache.states import state_bytes
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.model import activation_bytes
-from mk_runtime.megakernel.geometry import has_fp8_head
+from mk_runtime.megakernel.geometry import draft_head_format
 from mk_runtime.megakernel.journals import journal_bytes
 from mk_runtime.models.drafts.weights import draft_weight_bytes
 from mk_runtime.models.loader.memory import free_bytes, weight_bytes
@@ -191,7 +191,7 @@ def _pool_bytes(
     weights = weight_bytes(spec, placement.dtype)
     if draft:
         weights += draft_weight_bytes(draft, placement.dtype)
-        if placement.backend == "megakernel" and has_fp8_head(spec.hidden_size):
+        if placement.backend == "megakernel" and draft_head_format(draft).value_bytes:
             weights += spec.vocab_size * spec.hidden_size
     allowed = int(fraction * memory.total) - weights
     if allowed < 2 * sum(group.page_bytes for group in _groups(options, spec, placement, draft)):

@@ -21,16 +21,9 @@ from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.megakernel.tools.synthetic import first_experts
 from mk_runtime.models.checkpoint import load_weights
 from mk_runtime.models.config import read_spec
-from mk_runtime.models.drafts.config import read_draft_spec
-from mk_runtime.models.drafts.weights import (
-    DraftWeights,
-    check_draft_tensors,
-    dummy_draft_weights,
-    load_draft_weights,
-)
 from mk_runtime.models.dummy import dummy_weights
-from mk_runtime.models.spec import ModelSpec
 from mk_runtime.models.weights import Weights
+from mk_runtime.runner.drafter_choice import choose_drafter, draft_weights
 from mk_runtime.runner.host_memory import size_host_pools
 from mk_runtime.runner.kernel_check import check_builds
 from mk_runtime.runner.memory_plan import (
@@ -55,24 +48,26 @@ class ModelRunner:
     def __init__(self, options: Options) -> None:
         fp8, overrides = options.quantization == "fp8", options.json_model_override_args
         self.spec = spec = read_spec(Path(options.model_path), fp8, overrides)
-        self._options, draft = options, _draft_spec(options, spec)
-        self.placement = place = choose_placement(options, spec, draft)
+        self.placement = place = choose_placement(options, spec)
+        options, draft = choose_drafter(options, spec, place)
+        self.options = options
+        """With the drafter that was chosen."""
         self.limits = choose_limits(options, spec, place)
         self._weights = self._load_weights(options)
-        draft_weights = self._load_draft_weights(draft) if draft else None
+        own = draft_weights(options, draft, self._weights) if draft else None
         self._drafting: Drafting | None = None
-        if draft_weights and place.backend == "megakernel":
-            self._drafting = Drafting.of(draft_weights)  # Before the pools take the free memory.
+        if draft and own and place.backend == "megakernel":
+            self._drafting = Drafting.of(draft, own)  # Before the pools take the free memory.
         memory = Memory.of(place.device)
         self.capacity = size_pools(options, spec, place, self.limits, memory, draft)
         if spec.delta_net:
             self.limits = within_slots(self.limits, options, self.capacity[-1])
         pages, kv = [count + 1 for count in self.capacity], kv_dtype(options, place)
         self.draft_model: DraftModel | None = None
-        if draft and draft_weights:
+        if draft and own:
             shared = allocate_shared_pools(spec, draft, pages, kv, place.dtype, place.device)
             self.pools, self._own_pools = shared.whole, shared.target
-            self.draft_model = DraftModel(draft_weights, shared.draft)
+            self.draft_model = DraftModel(own, shared.draft)
         else:
             self.pools = self._own_pools = KvPools.allocate(spec, pages, kv, place.device)
         self.host_capacity = size_host_pools(
@@ -86,13 +81,14 @@ class ModelRunner:
 
     def start_decoder(self, context: int) -> Decoder:
         columns, positions = self.limits.columns, self.limits.positions
-        simulated = self._options.simulate_accept_length
+        simulated = self.options.simulate_accept_length
         if self.placement.backend == "eager":
             return EagerDecoder(self.forward, columns, positions, self.draft_model, simulated)
         from mk_runtime.decode.threaded import ThreadedDecoder  # Only it needs the compiled module.
 
         log.info("Building the megakernel. It is compiled on the first start for each model shape.")
-        pool = self._options.simulate_expert_pool
+        pool = self.options.simulate_expert_pool
+        allowed = first_experts(self.spec, pool, self.placement.device) if pool else None
         self.megakernel = Megakernel(
             self.spec,
             self._weights,
@@ -100,7 +96,7 @@ class ModelRunner:
             context,
             columns,
             max_positions=positions,
-            allowed_experts=first_experts(self.spec, pool, self.placement.device) if pool else None,
+            allowed_experts=allowed,
         )
         if model := self.draft_model:
             self.draft_kernel = Megakernel(
@@ -110,6 +106,7 @@ class ModelRunner:
                 context,
                 columns,
                 max_positions=positions,
+                allowed_experts=allowed,
                 drafting=self._drafting,
                 page_tables=self.megakernel.page_tables,
             )
@@ -122,7 +119,7 @@ class ModelRunner:
         if self.draft_model:
             self.draft_model.forward.warm_up(self.limits.chunk_tokens)
         # The check would take a routing that is simulated for a wrong one.
-        if self.megakernel and check_kernel and not self._options.simulate_expert_pool:
+        if self.megakernel and check_kernel and not self.options.simulate_expert_pool:
             began = time.monotonic()
             worst = max(
                 each.logits for each in check_builds(self.megakernel, self.forward, context)
@@ -181,19 +178,3 @@ class ModelRunner:
             # Only small tensors are left on the host, and idle workers would spin.
             torch.set_num_threads(1)
         return weights
-
-    def _load_draft_weights(self, draft: ModelSpec) -> DraftWeights:
-        if self._options.load_format == "dummy":
-            return dummy_draft_weights(draft, self._weights)
-        folder = Path(self._options.speculative_draft_model_path or "")
-        return load_draft_weights(folder, draft, self._weights)
-
-
-def _draft_spec(options: Options, target: ModelSpec) -> ModelSpec | None:
-    if not options.speculative_draft_model_path:
-        return None
-    folder = Path(options.speculative_draft_model_path)
-    draft = read_draft_spec(folder, target)
-    if options.load_format != "dummy":
-        check_draft_tensors(folder, draft)
-    return draft

@@ -32,21 +32,24 @@ class Placement:
         return torch.cuda.get_device_name(self.device) if self.on_gpu else "CPU"
 
 
-def choose_placement(
-    options: Options, spec: ModelSpec, draft: ModelSpec | None = None
-) -> Placement:
+def choose_placement(options: Options, spec: ModelSpec) -> Placement:
     device = _choose_device(options)
     has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     dtype = getattr(torch, options.dtype or ("bfloat16" if has_bfloat16 else "float32"))
     backend = _choose_backend(options.decode_backend, spec, dtype, device)
-    if backend == "megakernel" and draft and (obstacle := why_unsupported(draft, dtype, device)):
-        raise StartupError(
-            f"The megakernel cannot run --speculative-draft-model-path, since {obstacle}: leave "
-            "it out, or pass --decode-backend eager."
-        )
     if backend == "eager" and options.simulate_expert_pool:
         raise StartupError("--simulate-expert-pool needs the megakernel.")
     return Placement(device, dtype, backend)
+
+
+def check_draft_placement(draft: ModelSpec, placement: Placement) -> None:
+    if placement.backend == "eager":
+        return
+    if obstacle := why_unsupported(draft, placement.dtype, placement.device, is_drafter=True):
+        raise StartupError(
+            f"The megakernel cannot run the draft model, since {obstacle}: do without it, or pass "
+            "--decode-backend eager."
+        )
 
 
 def _choose_device(options: Options) -> torch.device:

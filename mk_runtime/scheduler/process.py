@@ -75,7 +75,7 @@ def _start(
     options: Options, link: Link, resources: ExitStack
 ) -> tuple[Scheduler, ServerInfo, StatsCollector]:
     runner = ModelRunner(options)
-    spec, placement, limits = runner.spec, runner.placement, runner.limits
+    options, spec, placement, limits = runner.options, runner.spec, runner.placement, runner.limits
     groups, states, reuse = (
         runner.pools.groups,
         runner.pools.states,

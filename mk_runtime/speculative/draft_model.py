@@ -38,11 +38,12 @@ class DraftModel:
         for chunk, states, first in zip(chunks, hidden, self._hidden_before(chunks), strict=True):
             skipped = int(chunk.start == 0)
             if tokens := chunk.tokens[skipped:]:
-                entries.append(Chunk(tokens, chunk.start + skipped, chunk.pages, only_last=True))
+                entries.append(Chunk(tokens, chunk.start + skipped, chunk.pages))
                 before += [first[None][skipped:], states[:-1]]
             self._keep_last_hidden(chunk, states)
         if entries:
-            self._run(entries, torch.cat(before))
+            inputs = self._join(entries, torch.cat(before))
+            self.forward.hidden(entries, inputs=inputs, kv_only=True)
 
     @torch.no_grad()
     def guess(
@@ -56,7 +57,7 @@ class DraftModel:
         guesses: list[list[int]] = [[] for _ in chunks]
         rows, hidden = list(range(len(chunks))), self._hidden_before(chunks)
         while rows:
-            hidden = self._run(chunks, hidden)
+            hidden = self.forward.hidden(chunks, inputs=self._join(chunks, hidden))
             logits, ends = self.forward.logits(hidden), [chunk.end for chunk in chunks]
             drawn = sample(logits, [samplings[row] for row in rows], ends)
             for row, sampled in zip(rows, drawn, strict=True):
@@ -66,10 +67,12 @@ class DraftModel:
             rows, hidden = [rows[i] for i in going_on], hidden[going_on]
         return guesses
 
-    def _run(self, chunks: Sequence[Chunk], hidden_before: Tensor) -> Tensor:
+    def _join(self, chunks: Sequence[Chunk], hidden_before: Tensor) -> Tensor:
         tokens = batch.token_ids(chunks, self.forward.device)
-        both = torch.cat([F.embedding(tokens, self.weights.model.embedding), hidden_before], 1)
-        return self.forward.hidden(chunks, inputs=self.weights.projection.linear(both))
+        both = [F.embedding(tokens, self.weights.model.embedding), hidden_before]
+        if (norms := self.weights.input_norms) is not None:
+            both = [*map(self.forward.norm, both, norms)]
+        return self.weights.projection.linear(torch.cat(both, 1))
 
     def _hidden_before(self, chunks: Sequence[Chunk]) -> Tensor:
         pages = [chunk.pages[FULL][max(chunk.start - 1, 0) // PAGE_TOKENS] for chunk in chunks]

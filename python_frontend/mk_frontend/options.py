@@ -27,7 +27,8 @@ class Options:
     chunked_prefill_size: int | None = None
     """-1 asks for no chunks."""
     disable_radix_cache: bool = False
-    speculative_algorithm: Literal["NGRAM", "EAGLE"] | None = None
+    speculative_algorithm: Literal["NGRAM", "EAGLE", "NONE"] | None = None
+    """None takes EAGLE if the model has an MTP layer, and else NONE."""
     speculative_num_draft_tokens: int | None = None
     """As in SGLang, it counts the token before the draft too."""
     kv_cache_dtype: Literal["fp8_e4m3"] | None = None
@@ -40,7 +41,7 @@ class Options:
     max_mamba_cache_size: int | None = None
     """Slots for the states of recurrent layers, and for their snapshots."""
     speculative_draft_model_path: str | None = None
-    """With EAGLE. A local folder, as `model_path` is."""
+    """With EAGLE. A local folder, as `model_path` is. None takes the model's MTP layer."""
     speculative_fixed_length: bool = False
     simulate_accept_length: float | None = None
     simulate_expert_pool: int | None = None

@@ -37,7 +37,7 @@ def test_a_pasted_sglang_command(capsys):
         "--lora-paths a b",
         "--quantization awq",
         "--kv-cache-dtype fp4_e2m1",
-        "--speculative-algorithm EAGLE",
+        "--speculative-fixed-length --speculative-algorithm none",
         "--speculative-algorithm EAGLE3",
         "--speculative-draft-model-path head",
         "--speculative-fixed-length",

@@ -10,6 +10,7 @@ from mk_runtime.megakernel.geometry import Geometry
 from mk_runtime.megakernel.schedule import BATCH_SIZES
 from mk_runtime.megakernel.support import why_shape_unsupported, why_unsupported
 from mk_runtime.models.config import spec_from_config
+from mk_runtime.models.drafts import qwen_mtp
 from mk_runtime.models.drafts.config import draft_spec_from_config
 from support.kernel_rig import NORTH, OTHERS, SMALL, SMALL_HYBRID, SMALL_HYBRID_FP8
 from support.paged import real_config
@@ -41,6 +42,13 @@ def test_drafts_compile_without_spills(fp8):
 def test_a_draft_model_compiles_without_spills():
     spec = draft_spec_from_config(real_config("north-mini-code-eagle"), spec_from_config(NORTH))
     assert_no_spills(build_kernels(Geometry(spec, 132, positions=4, is_drafter=True), [4, 32]))
+
+
+@pytest.mark.nvcc
+def test_the_mtp_build_with_the_fewest_spare_registers_does_not_spill():
+    target = spec_from_config(OTHERS["qwen3.6-35b-a3b-fp8"] | {"vocab_size": 248_320})
+    spec = qwen_mtp.describe(target)
+    assert_no_spills(build_kernels(Geometry(spec, 132, positions=4, is_drafter=True), [32]))
 
 
 @pytest.mark.nvcc

@@ -10,6 +10,7 @@ from mk_runtime.megakernel.tasks import NO_COUNTER, Op, Wait
 from mk_runtime.megakernel.verify.checker import check_schedule
 from mk_runtime.megakernel.verify.order import ScheduleError
 from mk_runtime.models.config import spec_from_config
+from mk_runtime.models.drafts import qwen_mtp
 from mk_runtime.models.drafts.config import draft_spec_from_config
 from support.kernel_rig import FIVE_LAYERS, NORTH, OTHERS, SMALL, SMALL_HYBRID
 from support.paged import real_config
@@ -45,6 +46,12 @@ def test_the_other_families_schedules_are_sound(model, sms):
 def test_a_draft_models_schedules_are_sound(sms):
     spec = draft_spec_from_config(real_config("north-mini-code-eagle"), spec_from_config(NORTH))
     assert Op.JOIN in check_every_batch_size(Geometry(spec, sms, is_drafter=True))
+
+
+@pytest.mark.parametrize("model", ["qwen3.8-27b-fp8", "qwen3.6-35b-a3b-fp8"])
+def test_an_mtp_layers_schedules_are_sound(model):
+    spec = qwen_mtp.describe(spec_from_config(OTHERS[model]))
+    assert Op.JOIN in check_every_batch_size(Geometry(spec, H100_SXM, is_drafter=True))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""An EAGLE head's kernel and its whole cycle: at North's widths on a GPU, and small when emulated.
+"""A draft model's kernel and its whole cycle: at real widths on a GPU, and small when emulated.
 
 Nothing here imports SGLang.
 """
@@ -13,10 +13,10 @@ from decode.driving import as_mask, by_row, collect
 from mk_runtime.megakernel.verify.order import legal_order
 from mk_runtime.megakernel.verify.reference import ReferenceInterpreter
 from mk_runtime.models.quantization.fp8_rows import FP8
-from support.draft_rig import POSITIONS, DraftRig
+from support.draft_rig import POSITIONS, eagle_rig, mtp_rig
 from support.emulated_server import emulated_server
-from support.kernel_rig import NORTH, relative_errors
-from support.paged import real_config
+from support.kernel_rig import NORTH, hybrid, relative_errors
+from support.paged import BLOCK_SCHEME, real_config
 
 pytestmark = pytest.mark.slow
 
@@ -26,22 +26,41 @@ HEAD = real_config("north-mini-code-eagle")
 SMALL = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 64, "sliding_window": 100}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 SMALL_TARGET = TARGET | SMALL | {"prefix_dense_intermediate_size": 64, "eos_token_id": 3}
+MTP = {"quantization_config": BLOCK_SCHEME, "vocab_size": 8192}
+DENSE_MTP = hybrid("qwen3.8-27b", "lf", **MTP)
+EXPERTS_MTP = hybrid("qwen3.6-35b-a3b", "lf", **MTP, num_experts=8)
+SMALL_MTP = EXPERTS_MTP | {"vocab_size": 512, "hidden_size": 128, "head_dim": 128}
+SMALL_MTP |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 2}
+SMALL_MTP |= {
+    "num_experts": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+# A recurrent layer is slow to emulate, and test_hybrid_serving.py has one with MTP.
+SMALL_MTP |= {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 ON_GPU = [pytest.mark.gpu, pytest.mark.nvcc]
+BF16 = torch.bfloat16
 
 
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(("cpu", torch.bfloat16), id="emulated"),
-        pytest.param(("cuda:0", torch.bfloat16), id="north", marks=ON_GPU),
-        pytest.param(("cuda:0", FP8), id="north-fp8-kv", marks=ON_GPU),
+        pytest.param((SMALL_TARGET, HEAD | SMALL, BF16, "cpu"), id="emulated"),
+        pytest.param((TARGET, HEAD, BF16, "cuda:0"), id="north", marks=ON_GPU),
+        pytest.param((TARGET, HEAD, FP8, "cuda:0"), id="north-fp8-kv", marks=ON_GPU),
+        pytest.param((SMALL_MTP, None, BF16, "cpu"), id="mtp-emulated"),
+        pytest.param((DENSE_MTP, None, BF16, "cuda:0"), id="mtp-27b", marks=ON_GPU),
+        pytest.param((EXPERTS_MTP, None, BF16, "cuda:0"), id="mtp-35b", marks=ON_GPU),
     ],
 )
 def rig(request, tmp_path_factory):
-    device, kv_dtype = request.param
-    configs = (SMALL_TARGET, HEAD | SMALL) if device == "cpu" else (TARGET, HEAD)
-    with emulated_server(4, [1, 8]) if device == "cpu" else contextlib.nullcontext():
-        yield DraftRig(*configs, tmp_path_factory.mktemp("head"), kv_dtype, device)
+    target, head, kv_dtype, device = request.param
+    builds = [1, 8] if head else [8]
+    with emulated_server(4, builds) if device == "cpu" else contextlib.nullcontext():
+        if head:
+            yield eagle_rig(target, head, tmp_path_factory.mktemp("head"), kv_dtype, device)
+        else:
+            yield mtp_rig(target, kv_dtype, device)
 
 
 def tolerance(rig):
@@ -52,11 +71,14 @@ def tolerance(rig):
 @pytest.mark.parametrize("positions", [1, POSITIONS])
 @pytest.mark.parametrize("place", ["first entry", "page edge", "past the window"])
 def test_logits_against_transformers_and_the_reference_interpreter(rig, place, positions):
-    length = {"first entry": 1, "page edge": 62, "past the window": rig.spec.window + 3}[place]
+    length = {"first entry": 1, "page edge": 62, "past the window": rig.window + 3}[place]
     kernel, tokens = rig.drafter, rig.prompt(length + positions)
     rig.prefill(0, tokens[:length])
     hidden, embedded = rig.hidden(tokens), rig.weights.embedding[tokens[length:]]
-    kernel.state.inputs[:positions] = torch.cat([embedded, hidden[length - 1 : -1]], 1)
+    inputs = [embedded, hidden[length - 1 : -1]]
+    if (norms := rig.model.weights.input_norms) is not None:  # In a cycle, a launch applies them.
+        inputs = [*map(rig.forward.norm, inputs, norms)]
+    kernel.state.inputs[:positions] = torch.cat(inputs, 1)
     kernel.positions[:positions] = torch.arange(length, length + positions)
     tables = torch.tensor(rig.tables(0))
     kernel.page_tables[:, 0, : tables.shape[1]] = tables
@@ -77,7 +99,7 @@ def test_logits_against_transformers_and_the_reference_interpreter(rig, place, p
 
 def test_guesses_cold_and_resumed_after_rejections_and_across_edges(rig):
     """One row crosses the edge of a page, and the other starts to slide its window."""
-    sequences, answers = [rig.prompt(56), rig.prompt(rig.spec.window - 6)], [[], []]
+    sequences, answers = [rig.prompt(56), rig.prompt(rig.window - 6)], [[], []]
     for index, tokens in enumerate(sequences):
         rig.prefill(index, tokens[:-1])
     with rig.decoder(simulated_length=2.5) as decoder:

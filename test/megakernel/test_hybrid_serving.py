@@ -10,6 +10,7 @@ from mk_frontend.options import Options
 from scheduler.test_grammars import Checksum
 from speculative.test_draft_model import prompt, untimed  # noqa: F401
 from support.checkpoints import reference_logprobs, small_checkpoint
+from support.draft_heads import with_mtp
 from support.emulated_server import emulated_server
 from support.scripted_link import serve
 
@@ -36,11 +37,12 @@ class NextTurn:
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.nvcc])]
 )
+@pytest.mark.parametrize("algorithm", ["NGRAM", None], ids=["lookup", "mtp"])
 @pytest.mark.usefixtures("untimed")
-def test_states_survive_drafts_masks_and_parks_and_warm_the_next_turn(device):
+def test_states_survive_drafts_masks_and_parks_and_warm_the_next_turn(device, algorithm):
     """The third request joins when the first ends, which parks the masked one in mid-answer."""
-    folder = small_checkpoint("qwen3_5_text", **SIZES)
-    drafts = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4}
+    folder = with_mtp(small_checkpoint("qwen3_5_text", **SIZES))
+    drafts = {"speculative_algorithm": algorithm, "speculative_num_draft_tokens": 4}
     sizes = {"max_total_tokens": 768, "max_running_requests": 2, "max_mamba_cache_size": 8}
     place = {"device": device, "dtype": "bfloat16", "decode_backend": "megakernel"}
     options = Options(str(folder), **place, **sizes, **drafts, speculative_fixed_length=True)

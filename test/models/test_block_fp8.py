@@ -107,8 +107,9 @@ def test_a_matrix_that_ends_within_a_block_is_refused(sizes):
         spec_from_config(QWEN | sizes | {"quantization_config": BLOCK_SCHEME})
 
 
-def test_the_megakernel_takes_one_kind_of_scales():
-    spec = spec_from_config(QWEN | {"quantization_config": BLOCK_SCHEME})
-    assert why_shape_unsupported(Geometry(spec, 132)) is None
-    with_row_scales = Geometry(spec, 132, is_drafter=True)
-    assert "both row scales and block scales" in why_shape_unsupported(with_row_scales)
+@pytest.mark.parametrize(("vocabulary", "head"), [(1024, "fp8_blocks"), (1000, "plain")])
+def test_a_draft_models_head_has_the_kind_of_scales_that_its_layers_have(vocabulary, head):
+    spec = spec_from_config(QWEN | {"quantization_config": BLOCK_SCHEME, "vocab_size": vocabulary})
+    geometry = Geometry(spec, 132, is_drafter=True)
+    assert why_shape_unsupported(geometry) is None
+    assert geometry.head_format.name == head

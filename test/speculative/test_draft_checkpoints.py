@@ -68,12 +68,6 @@ def test_a_config_that_does_not_fit_is_refused_by_the_launcher(head, change):
         prepare(parse_flags([*flags.split(), "--speculative-draft-model-path", str(head)]))
 
 
-def test_a_hybrid_target_is_refused():
-    hybrid = read_spec(small_checkpoint("qwen3_5_text"))
-    with pytest.raises(StartupError, match="recurrent layers"):
-        draft_spec_from_config(real_config("north-mini-code-eagle"), hybrid)
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

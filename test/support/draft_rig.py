@@ -1,4 +1,4 @@
-"""A random target and EAGLE head on the megakernel, beside that head in transformers' layers."""
+"""A random target and draft model on the megakernel, beside the latter in transformers' layers."""
 
 import random
 from array import array
@@ -7,6 +7,7 @@ from contextlib import closing
 import torch
 
 from mk_runtime.cache.draft_pools import allocate_shared_pools
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.decode.device import CudaDevice
 from mk_runtime.decode.interface import Row
 from mk_runtime.decode.threaded import ThreadedDecoder
@@ -14,37 +15,56 @@ from mk_runtime.forward.model import Chunk, Forward
 from mk_runtime.megakernel.drafting import Drafting
 from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.models.config import spec_from_config
+from mk_runtime.models.drafts import qwen_mtp
 from mk_runtime.models.drafts.config import read_draft_spec
+from mk_runtime.models.drafts.mtp_weights import dummy_mtp_weights, mtp_places
 from mk_runtime.models.drafts.weights import load_draft_weights
 from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.sampling.params import Sampling
 from mk_runtime.sizes import pages_for
 from mk_runtime.speculative.draft_model import DraftModel
 from support.draft_jobs import random_head
+from support.mtp_jobs import MtpLayer
 
 ROWS, POSITIONS = 2, 4
+
+
+def eagle_rig(config, head_config, folder, kv_dtype, device):
+    spec = spec_from_config(config)
+    weights, head = dummy_weights(spec, torch.bfloat16, device), random_head(head_config)
+    # The token must matter as much as the hidden state does.
+    head.model.fc.weight[:, : spec.hidden_size] /= weights.embedding[:8].float().std().item()
+    head.save(folder)
+    draft = read_draft_spec(folder, spec)
+    own = load_draft_weights(folder, draft, weights)
+    return DraftRig(spec, weights, draft, own, head.to(device), kv_dtype)
+
+
+def mtp_rig(config, kv_dtype, device):
+    from transformers import AutoConfig
+
+    spec = spec_from_config(config)
+    weights, draft = dummy_weights(spec, torch.bfloat16, device), qwen_mtp.describe(spec)
+    own = dummy_mtp_weights(draft, weights)
+    settings = {name: each for name, each in config.items() if name != "quantization_config"}
+    with torch.device(device):
+        head = MtpLayer(AutoConfig.for_model(**settings))
+    places = mtp_places(draft, own, head.state_dict())
+    head.load_state_dict({name: place.dequantised() for name, place in places.items()})
+    return DraftRig(spec, weights, draft, own, head, kv_dtype)
 
 
 class DraftRig:
     """Each row has pages of its own. So has the forward pass, to compute what the rows should."""
 
-    def __init__(self, config, head_config, folder, kv_dtype, device):
-        self.spec, self.device = spec_from_config(config), torch.device(device)
-        self.weights = dummy_weights(self.spec, torch.bfloat16, self.device)
-        self.head = random_head(head_config)
-        # The token must matter as much as the hidden state does.
-        spread = self.weights.embedding[:8].float().std().item()
-        self.head.model.fc.weight[:, : self.spec.hidden_size] /= spread
-        self.head.save(folder)
-        self.head.to(self.device)
-
-        draft, context = read_draft_spec(folder, self.spec), self.spec.window + 128
-        self._row_pages = pages_for(context)
+    def __init__(self, spec, weights, draft, own, head, kv_dtype):
+        self.spec, self.weights, self.head = spec, weights, head
+        self.window = spec.window or 100
+        """Without one, a length past the first page."""
+        context, device = self.window + 128, weights.embedding.device
+        self._row_pages, self._states = pages_for(context), {}
         pages = [(ROWS + 1) * self._row_pages + 1] * 2
-        pools = allocate_shared_pools(
-            self.spec, draft, pages, kv_dtype, torch.bfloat16, self.device
-        )
-        own = load_draft_weights(folder, draft, self.weights)
+        pools = allocate_shared_pools(spec, draft, pages, kv_dtype, torch.bfloat16, device)
         self.forward = Forward(self.spec, self.weights, pools.target, plain=True)
         self.model = DraftModel(own, pools.draft, plain=True)
         sizes = context, ROWS * POSITIONS
@@ -57,12 +77,13 @@ class DraftRig:
             pools.draft,
             *sizes,
             max_positions=POSITIONS,
-            drafting=Drafting.of(own),
+            drafting=Drafting.of(draft, own),
             page_tables=self.target.page_tables,
         )
 
     def decoder(self, simulated_length=None):
-        return closing(ThreadedDecoder(CudaDevice(self.target, self.drafter, simulated_length)))
+        device = CudaDevice(self.target, self.drafter, simulated_length)
+        return closing(ThreadedDecoder(device, self.target.journals))
 
     def prompt(self, length):
         return random.Random(length).choices(range(self.spec.vocab_size), k=length)
@@ -71,17 +92,18 @@ class DraftRig:
         return [list(range(1 + index * self._row_pages, 1 + (index + 1) * self._row_pages))] * 2
 
     def prefill(self, index, tokens):
-        chunk = Chunk(tokens, 0, self.tables(index))
+        self._states[index] = SequenceState(slot=index + 1)
+        chunk = Chunk(tokens, 0, self.tables(index), state=self._states[index])
         self.model.follow([chunk], [self.forward.hidden([chunk])])
 
     def row(self, index, tokens, remaining, masked=False, **sampling):
         """All its tokens but the last must be in its pages."""
         start = tokens[-1], len(tokens) - 1, remaining, frozenset(), Sampling(**sampling)
-        history = array("q", tokens)
-        return Row(*start, self.tables(index), None, masked, history, uses_draft_model=True)
+        rest = self.tables(index), None, masked, array("q", tokens)
+        return Row(*start, *rest, uses_draft_model=True, state=self._states[index])
 
     def hidden(self, tokens):
-        return self.forward.hidden([Chunk(tokens, 0, self.tables(ROWS))])
+        return self.forward.hidden([Chunk(tokens, 0, self.tables(ROWS), state=SequenceState())])
 
     @torch.no_grad()
     def reference(self, tokens, hidden):

@@ -173,7 +173,7 @@ class ReferenceInterpreter:
 
     def head(self, task: Task) -> None:
         head = self._drafting.head if self._drafting else Matrix(self._weights.head)
-        logits = self._project(head[_rows(task)]) * self._spec.logit_scale
+        logits = self._project(head.pick(_rows(task))) * self._spec.logit_scale
         self._state.logits[self._live, _rows(task)] = logits
 
     def _heads(self, column: int) -> Tensor:

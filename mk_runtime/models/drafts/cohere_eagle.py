@@ -35,6 +35,7 @@ def describe(config: Fields, target: ModelSpec) -> ModelSpec:
         tied_head=True,
         logit_scale=target.logit_scale,
         max_positions=target.max_positions,
+        has_biases=True,
     )
 
 

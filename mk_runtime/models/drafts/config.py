@@ -21,8 +21,6 @@ def read_draft_spec(folder: Path, target: ModelSpec) -> ModelSpec:
 
 
 def draft_spec_from_config(values: Mapping[str, Any], target: ModelSpec) -> ModelSpec:
-    if target.delta_net:
-        raise StartupError("A target model with recurrent layers cannot have a draft model.")
     config = Fields(values)
     config.choice("architectures", [[cohere_eagle.ARCHITECTURE]])
     config.choice("hidden_act", ["silu", "swish"], "silu")

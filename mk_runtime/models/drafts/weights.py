@@ -44,14 +44,16 @@ class Biased(Matrix):
 
 @dataclass(frozen=True)
 class DraftWeights:
-    projection: Biased
+    projection: Matrix
     """Makes the first layer's input from a token's embedding and the hidden state before it."""
     model: Weights
     """Its embedding and head are the target's."""
+    input_norms: Tensor | None = None
+    """`[embedding or hidden state, hidden]`: of the inputs' RMSNorms, which multiply by 1 + it."""
 
 
 def draft_weight_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
-    return weight_bytes(_without_tables(spec), dtype) + 2 * spec.hidden_size**2 * dtype.itemsize
+    return weight_bytes(without_tables(spec), dtype) + 2 * spec.hidden_size**2 * dtype.itemsize
 
 
 def check_draft_tensors(folder: Path, spec: ModelSpec) -> None:
@@ -78,25 +80,25 @@ def load_draft_weights(folder: Path, spec: ModelSpec, target: Weights) -> DraftW
         with safe_open(stored[name].path, framework="pt") as file:
             if not place.copy_(file.get_tensor(name)).isfinite().all():
                 raise stored[name].error("holds a value that is not finite")
-    return _joined_to(target, weights)
+    return joined_to(target, weights)
 
 
 def dummy_draft_weights(spec: ModelSpec, target: Weights, seed: int = 1) -> DraftWeights:
     like = target.embedding
-    weights = _with_biases(dummy_weights(_without_tables(spec), like.dtype, like.device, seed))
+    weights = _with_biases(dummy_weights(without_tables(spec), like.dtype, like.device, seed))
     generator = torch.Generator(like.device).manual_seed(seed)
     # As large as an embedding, which is what the layers of dummy weights expect.
     spread = float(like[:64].float().std()) / spec.hidden_size**0.5
     weights.projection.values.normal_(0, spread, generator=generator)
-    return _joined_to(target, weights)
+    return joined_to(target, weights)
 
 
-def _without_tables(spec: ModelSpec) -> ModelSpec:
+def without_tables(spec: ModelSpec) -> ModelSpec:
     return replace(spec, vocab_size=0)
 
 
 def _empty(spec: ModelSpec, like: Tensor) -> DraftWeights:
-    return _with_biases(allocate_weights(_without_tables(spec), like.dtype, like.device))
+    return _with_biases(allocate_weights(without_tables(spec), like.dtype, like.device))
 
 
 def _with_biases(model: Weights) -> DraftWeights:
@@ -110,7 +112,7 @@ def _with_biases(model: Weights) -> DraftWeights:
     return DraftWeights(projection, replace(model, layers=tuple(map(biased, model.layers))))
 
 
-def _joined_to(target: Weights, weights: DraftWeights) -> DraftWeights:
+def joined_to(target: Weights, weights: DraftWeights) -> DraftWeights:
     model = replace(weights.model, embedding=target.embedding, head=target.head)
     return replace(weights, model=model)
 

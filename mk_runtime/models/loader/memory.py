@@ -15,7 +15,7 @@ from mk_runtime.models.quantization.fp8_rows import Fp8Rows
 from mk_runtime.models.spec import Attention, DeltaNet, ExpertMlp, LayerSpec, ModelSpec
 from mk_runtime.models.weights import DeltaNetWeights, LayerWeights, Matrix, Weights
 
-_MATRICES = {"plain": Matrix, "fp8_rows": Fp8Rows, "fp8_blocks": Fp8Blocks}
+MATRICES: dict[str, type[Matrix]] = {"plain": Matrix, "fp8_rows": Fp8Rows, "fp8_blocks": Fp8Blocks}
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -65,7 +65,7 @@ def _empty(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Weights
         parts: dict[str, Any] = {n: empty(*size) for n, size in _plain_shapes(spec, layer).items()}
         for name, shape in spec.matrices(layer).items():
             format = layer.format(name)
-            parts[name] = _MATRICES[format.name].empty(shape, format, dtype=dtype, device=device)
+            parts[name] = MATRICES[format.name].empty(shape, format, dtype=dtype, device=device)
         if spec.has_kv_scales and isinstance(layer.mixer, Attention):
             parts["kv_scales"] = torch.ones(2, device=device)
         if isinstance(layer.mixer, DeltaNet):

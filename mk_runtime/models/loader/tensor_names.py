@@ -28,10 +28,19 @@ def named_places(spec: ModelSpec, weights: Weights, stored: Container[str]) -> d
     else:
         places |= {embedding: weights.embedding, HEAD: weights.head}
     for index, layer in enumerate(weights.layers):
-        prefix = f"{model}layers.{index}."
-        fused = f"{prefix}mlp.experts.gate_up_proj" in stored
-        own = _mixer_places(spec.layers[index], layer) | _mlp_places(layer, fused)
-        places |= {prefix + name: place for name, place in own.items()}
+        places |= layer_places(f"{model}layers.{index}.", spec.layers[index], layer, stored)
+    return _as_matrices(places)
+
+
+def layer_places(
+    prefix: str, spec: LayerSpec, layer: LayerWeights, stored: Container[str]
+) -> dict[str, Matrix]:
+    fused = f"{prefix}mlp.experts.gate_up_proj" in stored
+    own = _mixer_places(spec, layer) | _mlp_places(layer, fused)
+    return _as_matrices({prefix + name: place for name, place in own.items()})
+
+
+def _as_matrices(places: Places) -> dict[str, Matrix]:
     return {name: p if isinstance(p, Matrix) else Matrix(p) for name, p in places.items()}
 
 

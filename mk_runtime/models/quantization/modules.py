@@ -23,3 +23,12 @@ def mixer_modules(layer: LayerSpec) -> list[str]:
     if isinstance(layer.mixer, DeltaNet):
         return [f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj")]
     return [f"self_attn.{part}_proj" for part in "qkvo"]
+
+
+def spellings(module: str) -> set[str]:
+    """Its name, those of the modules around it, and for an expert that of the fused tensor."""
+    steps = module.split(".")
+    names = {".".join(steps[:count]) for count in range(len(steps) + 1)}
+    if "experts" in steps:
+        names.add("mlp.experts.down_proj" if "down_proj" in steps else "mlp.experts.gate_up_proj")
+    return names

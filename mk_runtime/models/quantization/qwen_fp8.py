@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from mk_runtime.models.fields import Fields
-from mk_runtime.models.quantization.modules import modules_of
+from mk_runtime.models.quantization.modules import modules_of, spellings
 from mk_runtime.models.spec import LayerSpec, ModelSpec, WeightFormat
 
 BLOCK = 128
@@ -33,8 +33,8 @@ def as_stored(spec: ModelSpec, scheme: Fields, tensors: Collection[str]) -> Mode
 
     def is_fp8(index: int, modules: list[str]) -> bool:
         if scaled:
-            return any(_spellings(module) & scaled.get(index, set()) for module in modules)
-        return not all(_spellings(module) & kept.get(index, set()) for module in modules)
+            return any(spellings(module) & scaled.get(index, set()) for module in modules)
+        return not all(spellings(module) & kept.get(index, set()) for module in modules)
 
     def with_formats(index: int, layer: LayerSpec) -> LayerSpec:
         formats, shapes = {}, spec.matrices(layer)
@@ -56,12 +56,3 @@ def _by_layer(modules: Iterable[str]) -> dict[int, set[str]]:
     for match in filter(None, map(_IN_A_LAYER.fullmatch, modules)):
         found.setdefault(int(match[1]), set()).add(match[2])
     return found
-
-
-def _spellings(module: str) -> set[str]:
-    """Its name, those of the modules around it, and for an expert that of the fused tensor."""
-    steps = module.split(".")
-    names = {".".join(steps[:count]) for count in range(len(steps) + 1)}
-    if "experts" in steps:
-        names.add("mlp.experts.down_proj" if "down_proj" in steps else "mlp.experts.gate_up_proj")
-    return names

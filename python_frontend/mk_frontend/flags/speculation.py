@@ -15,13 +15,14 @@ def add_speculation_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--speculative-algorithm",
         type=str.upper,
-        choices=["NGRAM", "EAGLE"],
-        help="draft by prompt lookup, or with a draft model as well",
+        choices=["NGRAM", "EAGLE", "NEXTN", "NONE"],
+        help="NGRAM drafts by prompt lookup. EAGLE, or NEXTN, drafts with a draft model as well "
+        "(default: EAGLE if the model has an MTP layer, and else NONE)",
     )
     add(
         "--speculative-draft-model-path",
         "--speculative-draft-model",
-        help="the EAGLE head: a folder, or a Hugging Face name",
+        help="the EAGLE head: a folder, or a Hugging Face name (default: the MTP layer)",
     )
     add("--speculative-draft-model-revision", help="its branch, tag or commit")
     add("--speculative-num-steps", type=index, help=f"EAGLE's drafts (default: {DEFAULT_STEPS})")
@@ -47,10 +48,15 @@ def add_speculation_flags(parser: argparse.ArgumentParser) -> None:
 def settle_speculation(values: dict[str, Any]) -> list[str]:
     """Leaves one length in the parsed flags, and returns the notices for the user."""
     steps, branches = values.pop("speculative_num_steps"), values.pop("speculative_eagle_topk")
+    if values["speculative_algorithm"] == "NEXTN":
+        values["speculative_algorithm"] = "EAGLE"
     _check_combination(values)
+    if values["speculative_draft_model_path"] == values["model_path"]:  # That is, its MTP layer.
+        values["speculative_draft_model_path"] = None
     if values["speculative_algorithm"] != "EAGLE":
         given = {"--speculative-num-steps": steps, "--speculative-eagle-topk": branches}
-        return [f"Ignoring {flag}: it is for EAGLE." for flag, n in given.items() if n is not None]
+        unused = [flag for flag, value in given.items() if value is not None]
+        return [f"Ignoring {flag}: it needs --speculative-algorithm EAGLE." for flag in unused]
 
     asked, is_tree = values["speculative_num_draft_tokens"], (branches or 1) > 1
     if steps is None:
@@ -66,15 +72,14 @@ def settle_speculation(values: dict[str, Any]) -> list[str]:
 
 
 def _check_combination(values: dict[str, Any]) -> None:
-    is_eagle = values["speculative_algorithm"] == "EAGLE"
-    if is_eagle and not values["speculative_draft_model_path"]:
-        raise StartupError("--speculative-algorithm EAGLE needs --speculative-draft-model-path.")
-    eagle = is_eagle, "--speculative-algorithm EAGLE"
+    algorithm = values["speculative_algorithm"]
+    eagle = algorithm == "EAGLE", "--speculative-algorithm EAGLE"
+    drafts = algorithm in ("NGRAM", "EAGLE"), "--speculative-algorithm NGRAM or EAGLE"
     dummy = values["load_format"] == "dummy", "--load-format dummy, since it changes the output"
     for name, (is_met, need) in [
         ("speculative_draft_model_path", eagle),
         ("speculative_draft_model_revision", eagle),
-        ("speculative_fixed_length", (values["speculative_algorithm"], "--speculative-algorithm")),
+        ("speculative_fixed_length", drafts),
         ("simulate_accept_length", dummy),
         ("simulate_accept_length", eagle),
         ("simulate_expert_pool", dummy),
