@@ -30,12 +30,9 @@ MTP = {"quantization_config": BLOCK_SCHEME, "vocab_size": 8192}
 DENSE_MTP = hybrid("qwen3.8-27b", "lf", **MTP)
 EXPERTS_MTP = hybrid("qwen3.6-35b-a3b", "lf", **MTP, num_experts=8)
 SMALL_MTP = EXPERTS_MTP | {"vocab_size": 512, "hidden_size": 128, "head_dim": 128}
-SMALL_MTP |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 2}
-SMALL_MTP |= {
-    "num_experts": 2,
-    "moe_intermediate_size": 128,
-    "shared_expert_intermediate_size": 128,
-}
+SMALL_MTP |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+SMALL_MTP |= {"num_experts": 2, "num_experts_per_tok": 2}
+SMALL_MTP |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
 # A recurrent layer is slow to emulate, and test_hybrid_serving.py has one with MTP.
 SMALL_MTP |= {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 ON_GPU = [pytest.mark.gpu, pytest.mark.nvcc]
