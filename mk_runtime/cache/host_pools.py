@@ -6,6 +6,7 @@ The megakernel holds every SM, so only the copy engines can work beside it: ther
 import logging
 import mmap
 import threading
+import weakref
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -157,6 +158,8 @@ def _pin(memory: mmap.mmap, slab: Tensor) -> None:
     if status := cuda.cudaHostRegister(slab.data_ptr(), slab.nbytes, 0)[0]:
         cuda.cudaGetLastError()
         raise OSError(status.name)
+    # CUDA does not notice an unmapping, and would refuse to pin the next memory at this address.
+    weakref.finalize(memory, cuda.cudaHostUnregister, slab.data_ptr()).atexit = False
 
 
 def _copy_pages(target: Tensor, source: Tensor) -> None:
