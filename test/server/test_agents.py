@@ -178,9 +178,9 @@ def test_hanging_up_stops_the_work_and_leaks_no_page(smol, idle, route, stream):
     assert smol.post("/flush_cache").ok
 
 
-def test_the_tokenising_benchmark(smol_folder, tmp_path):
+def test_the_tokenising_benchmark(tmp_path):
     flags = ["--tokens", 9000, "--turns", 12, "--repeats", 1, "--output", tmp_path / "out"]
-    ran = run("benchmark.tokenise", "--model-path", smol_folder, *flags)
+    ran = run("benchmark.tokenise", *flags)
     assert ran.returncode == 0, ran.stderr
     rows = json.loads((tmp_path / "out").read_text())
     assert [row["route"] for row in rows] == ROUTES

@@ -33,7 +33,8 @@ def on_cpu(smol_folder, tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_gpu(smol_folder, tmp_path_factory):
     log = tmp_path_factory.mktemp("gpu") / "log"
-    with serving(smol_folder, log, "--decode-backend", "megakernel", *FLAGS) as server:
+    flags = ["--decode-backend", "megakernel", *FLAGS]
+    with serving(smol_folder, log, *flags, module="support.drafting_server") as server:
         yield server
 
 

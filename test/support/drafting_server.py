@@ -1,4 +1,4 @@
-"""A server that drafts whenever it can. On a CPU, the measured step times would seldom allow it."""
+"""A server that drafts whenever it can. Measured step times would depend on the machine's load."""
 
 import sys
 from unittest import mock
