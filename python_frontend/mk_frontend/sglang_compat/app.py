@@ -1,5 +1,6 @@
 """SGLang's FastAPI app, with our routes and middleware."""
 
+import gc
 import itertools
 from typing import Any
 
@@ -18,6 +19,8 @@ def build_app(
     http_server.set_global_state(http_server._GlobalState(manager, templates, info))
     http_server.ORJSONRequest = bodies.LimitedRequest
     field_validators.validate_list_i64_1d = lambda ids: ids
+    # A full collection of what the imports made would stall every stream for 0.4 s.
+    http_server._freeze_gc_after_server_warmup = lambda server_args: gc.freeze()
     log_filter.install()
 
     app = http_server.app

@@ -1,6 +1,7 @@
 """SGLang's engine, which also starts the processes of its HTTP server, and its detokenizer."""
 
 import contextlib
+import gc
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -46,6 +47,7 @@ def detokenize_forever(server_args: Any, ports: Any, beat: Callable[[], None]) -
     detokenizer = DetokenizerManager(server_args, ports)
     detokenizer.soft_watchdog.feed = beat
     detokenizer.recv_from_scheduler.rcvtimeo = IDLE_BEAT_MS
+    gc.freeze()
     while True:
         beat()
         with contextlib.suppress(zmq.Again):
