@@ -28,6 +28,12 @@ async def check_status(response: aiohttp.ClientResponse) -> None:
         raise BenchmarkError(f"HTTP {response.status}: {(await response.text())[:400]}")
 
 
+async def post_json(session: aiohttp.ClientSession, route: str, body: Json) -> Json:
+    async with session.post(route, data=json.dumps(body)) as response:
+        await check_status(response)
+        return await response.json()
+
+
 @dataclass
 class Answer:
     """Times are those of `time.perf_counter`."""

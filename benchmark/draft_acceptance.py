@@ -5,7 +5,6 @@ greedy, and have nothing in their prompts to copy.
 """
 
 import argparse
-import json
 from array import array
 from collections import Counter
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmark.agent_client import Client, argument_parser, check_status, open_session, report
+from benchmark.agent_client import Client, argument_parser, open_session, post_json, report
 from benchmark.conversations import Json
 from benchmark.eagle_head import EagleHead
 from mk_runtime.sizes import MAX_POSITIONS
@@ -61,10 +60,8 @@ def look_up(known: list[int], length: int, **options: int) -> list[int]:
 
 async def answer(client: Client, prompt: list[int], tokens: int) -> Json:
     sampling = {"temperature": 0, "max_new_tokens": tokens}
-    body = json.dumps({"input_ids": prompt, "sampling_params": sampling})
-    async with client.session.post("generate", data=body) as response:
-        await check_status(response)
-        return await response.json()
+    body = {"input_ids": prompt, "sampling_params": sampling}
+    return await post_json(client.session, "generate", body)
 
 
 async def run(args: argparse.Namespace) -> Json:

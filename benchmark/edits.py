@@ -16,7 +16,7 @@ import textwrap
 import time
 from collections.abc import Callable
 
-from benchmark.agent_client import Client, argument_parser, check_status, open_session, report
+from benchmark.agent_client import Client, argument_parser, open_session, post_json, report
 from benchmark.conversations import Json
 
 EDITS: list[tuple[Callable[..., object], str]] = [
@@ -36,10 +36,8 @@ async def ask(client: Client, function: Callable[..., object], edit: str) -> Jso
     source = inspect.getsource(function)
     prompt = f"```python\n{source}```\n\n{edit}. Answer with the whole new function."
     chat = {"model": client.model, "messages": [{"role": "user", "content": prompt}]}
-    body = json.dumps(chat | {"temperature": 0, "max_tokens": MAX_TOKENS})
-    async with client.session.post("v1/chat/completions", data=body) as response:
-        await check_status(response)
-        return await response.json()
+    body = chat | {"temperature": 0, "max_tokens": MAX_TOKENS}
+    return await post_json(client.session, "v1/chat/completions", body)
 
 
 async def run(args: argparse.Namespace) -> Json:

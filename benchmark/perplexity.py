@@ -5,14 +5,13 @@ Run it against two servers of one model, such as BF16 and FP8, with the same Pyt
 
 import argparse
 import inspect
-import json
 import math
 import statistics
 from pydoc_data.topics import topics
 
 import aiohttp
 
-from benchmark.agent_client import argument_parser, check_status, open_session, positive, report
+from benchmark.agent_client import argument_parser, open_session, positive, post_json, report
 
 PIECE_CHARACTERS = 4000
 
@@ -25,9 +24,7 @@ def pieces(text: str, count: int) -> list[str]:
 async def logprobs(session: aiohttp.ClientSession, text: str) -> list[float]:
     body = {"text": text, "return_logprob": True, "logprob_start_len": 0}
     body["sampling_params"] = {"max_new_tokens": 0}
-    async with session.post("generate", data=json.dumps(body)) as response:
-        await check_status(response)
-        scored = (await response.json())["meta_info"]["input_token_logprobs"]
+    scored = (await post_json(session, "generate", body))["meta_info"]["input_token_logprobs"]
     return [logprob for logprob, _, _ in scored[1:]]
 
 
