@@ -22,12 +22,12 @@ def read_mtp_spec(options: Options, target: ModelSpec) -> ModelSpec | None:
     The tensors decide, since transformers drops them when it saves a model, but keeps the config.
     """
     folder = Path(options.model_path)
-    config = language_model_fields(folder, options.json_model_override_args)
-    tensors = {name for name in tensor_names(folder) if name.startswith(PREFIX)}
-    is_made_up = options.load_format == "dummy" and config.get("mtp_num_hidden_layers")
-    if target.delta_net and (tensors or is_made_up):
-        config.require(mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
-        return describe(target, tensors)
+    if target.delta_net:
+        config = language_model_fields(folder, options.json_model_override_args)
+        tensors = {name for name in tensor_names(folder) if name.startswith(PREFIX)}
+        if tensors or (options.load_format == "dummy" and config.get("mtp_num_hidden_layers")):
+            config.require(mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
+            return describe(target, tensors)
     if options.speculative_algorithm == "EAGLE":
         raise StartupError(
             "--speculative-algorithm EAGLE or NEXTN needs --speculative-draft-model-path, since "
