@@ -18,6 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmark.first_token import Case, parse_cases
 from mk_runtime.cache.pools import KvPools
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.errors import StartupError
 from mk_runtime.forward.model import Chunk, Forward
 from mk_runtime.megakernel.tools.synthetic import make_contexts, pages_needed, random_pools
@@ -33,9 +34,10 @@ LISTED_KERNELS = 10
 def measure(forward: Forward, pools: KvPools, case: Case) -> dict[str, Any]:
     [context] = make_contexts(pools, [case.cached], case.new)
     tokens = random.choices(range(pools.spec.vocab_size), k=case.new)
-    chunk = Chunk(tokens, case.cached, context.pages, only_last=True)
 
     def run() -> tuple[float, float]:
+        state = SequenceState(context.slot, case.cached)
+        chunk = Chunk(tokens, case.cached, context.pages, only_last=True, state=state)
         start = time.perf_counter()
         forward.logits(forward.hidden([chunk]))
         launched = time.perf_counter()
