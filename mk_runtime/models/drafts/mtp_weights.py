@@ -7,8 +7,7 @@ import torch
 
 from mk_runtime.models.checkpoint import match_tensors, read_tensors
 from mk_runtime.models.drafts.qwen_mtp import LAYER, PREFIX
-from mk_runtime.models.drafts.weights import DraftWeights, joined_to, without_tables
-from mk_runtime.models.dummy import dummy_weights
+from mk_runtime.models.drafts.weights import DraftWeights, dummy_around, joined_to, without_tables
 from mk_runtime.models.loader.memory import allocate_weights
 from mk_runtime.models.loader.shards import StoredTensor, stored_tensors
 from mk_runtime.models.loader.tensor_names import layer_places
@@ -32,15 +31,7 @@ def load_mtp_weights(folder: Path, spec: ModelSpec, target: Weights) -> DraftWei
 
 
 def dummy_mtp_weights(spec: ModelSpec, target: Weights, seed: int = 1) -> DraftWeights:
-    like = target.embedding
-    weights = _around(dummy_weights(without_tables(spec), like.dtype, like.device, seed))
-    generator = torch.Generator(like.device).manual_seed(seed)
-    # As large as an embedding, which is what the layers of dummy weights expect.
-    spread = float(like[:64].float().std()) / (2 * spec.hidden_size) ** 0.5
-    weights.projection.values.normal_(0, spread, generator=generator)
-    assert weights.input_norms is not None
-    weights.input_norms.uniform_(-0.5, 0.5, generator=generator)
-    return joined_to(target, weights)
+    return dummy_around(_around, spec, target, seed)
 
 
 def mtp_places(spec: ModelSpec, weights: DraftWeights, stored: Container[str]) -> dict[str, Matrix]:

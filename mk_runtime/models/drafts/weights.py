@@ -84,12 +84,23 @@ def load_draft_weights(folder: Path, spec: ModelSpec, target: Weights) -> DraftW
 
 
 def dummy_draft_weights(spec: ModelSpec, target: Weights, seed: int = 1) -> DraftWeights:
+    return dummy_around(_with_biases, spec, target, seed)
+
+
+def dummy_around(
+    around: Callable[[Weights], DraftWeights], spec: ModelSpec, target: Weights, seed: int
+) -> DraftWeights:
+    """`around` adds an empty projection to the layers, and empty norms if the inputs have some."""
     like = target.embedding
-    weights = _with_biases(dummy_weights(without_tables(spec), like.dtype, like.device, seed))
-    generator = torch.Generator(like.device).manual_seed(seed)
-    # As large as an embedding, which is what the layers of dummy weights expect.
-    spread = float(like[:64].float().std()) / spec.hidden_size**0.5
+    weights = around(dummy_weights(without_tables(spec), like.dtype, like.device, seed))
+    generator, norms = torch.Generator(like.device).manual_seed(seed), weights.input_norms
+    # The result is as large as an embedding, which is what the layers of dummy weights expect.
+    # Without norms, the embedding is too small beside the hidden state to count as an input.
+    inputs = spec.hidden_size * (1 if norms is None else 2)
+    spread = float(like[:64].float().std()) / inputs**0.5
     weights.projection.values.normal_(0, spread, generator=generator)
+    if norms is not None:
+        norms.uniform_(-0.5, 0.5, generator=generator)
     return joined_to(target, weights)
 
 
