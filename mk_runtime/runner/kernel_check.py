@@ -4,8 +4,9 @@ The kernel is compiled on the user's machine, and a compiler has got it wrong be
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -19,11 +20,13 @@ from mk_runtime.models.spec import ExpertMlp
 from mk_runtime.sizes import MAX_POSITIONS, PAGE_TOKENS
 
 TOLERANCE = 0.15
-"""Of a row's relative error. Rounding alone gives a few percent."""
+"""Of a row's relative error. Rounding alone gives a few percent, and more in a few rows."""
 ROUTING_TOLERANCE = 0.5
 """How far a chosen expert may lie below the top k, in standard deviations of the router logits."""
 ATTEMPTS = 3
-"""Real weights can amplify rounding on some random input, but a wrong build is wrong on most."""
+"""Deep models amplify rounding on some tokens, but a wrong column is wrong on most of them."""
+GROSS_ERROR = 0.5
+"""More than rounding explains, in any column."""
 _LONGEST_OWN_CONTEXT = 16
 
 
@@ -46,18 +49,32 @@ def check_builds(kernel: Megakernel, forward: Forward, context: int) -> list[Dif
     check, differences = _Check(kernel, forward.with_unrounded_inputs(), context), []
     for columns in (min(n, kernel.max_columns) for n in BATCH_SIZES if n // 2 < kernel.max_columns):
         for positions in {1, min(kernel.max_positions, columns)}:
-            attempts = (check.step(columns // positions, positions) for _ in range(ATTEMPTS))
-            if not (found := next((d for d in attempts if (last := d).is_small), None)):
+            found = judge(check.step(columns // positions, positions) for _ in range(ATTEMPTS))
+            if not found.is_small:
                 raise StartupError(
                     f"The megakernel's build for {columns} columns disagrees with the forward "
-                    f"pass (logits by {last.logits:.0%}, KV by {last.kv:.0%}, routing by "
-                    f"{last.routing:.1f} standard deviations), so nvcc may have miscompiled it: "
+                    f"pass (logits by {found.logits:.0%}, KV by {found.kv:.0%}, routing by "
+                    f"{found.routing:.1f} standard deviations), so nvcc may have miscompiled it: "
                     "try another CUDA release, or pass --decode-backend eager. --skip-kernel-check "
                     "serves regardless."
                 )
             differences.append(found)
     check.clear()
     return differences
+
+
+def judge(attempts: Iterable[Tensor]) -> Difference:
+    """Each column counts with its best attempt, since among 32 one is often unlucky.
+
+    An attempt is `[field of Difference, column]`. One with a gross error counts as it is, so that
+    a fault which moves between columns still shows. No more are taken than are needed.
+    """
+    least = torch.tensor(torch.inf)
+    for errors in attempts:
+        least = errors.fmin(least) if (errors[:2] <= GROSS_ERROR).all() else errors
+        if (found := Difference(*least.amax(1).tolist())).is_small:
+            break
+    return found
 
 
 class _Check:
@@ -81,8 +98,8 @@ class _Check:
         ]
         self._prefill()
 
-    def step(self, rows: int, positions: int) -> Difference:
-        """Near-ties flip experts, so the forward pass is given the kernel's choices."""
+    def step(self, rows: int, positions: int) -> Tensor:
+        """An attempt. Near-ties flip experts, so the forward pass is given the kernel's choices."""
         count = min(positions, self._room)
         chunks = [self._chunk(count, each.end, each.pages[0]) for each in self._prompts[:rows]]
         chunks = [replace(chunk, tentative=self._kernel.journals is not None) for chunk in chunks]
@@ -92,11 +109,15 @@ class _Check:
         logits, chosen = self._run_kernel(chunks, columns, rows, positions)
         kv, routing = self._take_kv(places), Routing(forced=chosen)
         expected = self._forward.all_logits(chunks, routing)
-        kv_error = _worst_error(kv, self._take_kv(places))
-        return Difference(
-            _worst_error(*(each - each.mean(1, keepdim=True) for each in (logits, expected))),
-            _worse(kv_error, self._commit_error(chunks, rows, positions)),
-            max((_shortfall(routing.logits[i], chosen[i]) for i in chosen), default=0.0),
+        kv_errors = _errors(kv, self._take_kv(places))
+        state_errors = self._commit_errors(chunks, rows, positions).repeat_interleave(count)
+        shortfalls = (_shortfalls(routing.logits[i], chosen[i]) for i in chosen)
+        return torch.stack(
+            [
+                _errors(*(each - each.mean(1, keepdim=True) for each in (logits, expected))),
+                kv_errors.maximum(state_errors),
+                reduce(torch.maximum, shortfalls, torch.zeros(len(columns))),
+            ]
         )
 
     def clear(self) -> None:
@@ -114,11 +135,11 @@ class _Check:
         if filled := [prompt for prompt in self._prompts if prompt.tokens]:
             self._forward.hidden(filled)
 
-    def _commit_error(self, chunks: Sequence[Chunk], rows: int, positions: int) -> float:
+    def _commit_errors(self, chunks: Sequence[Chunk], rows: int, positions: int) -> Tensor:
         """One more step makes the kernel commit the chunks. One recurrent layer stands for all."""
         kernel, pool = self._kernel, self._kernel.pools.states
         if pool is None:
-            return 0.0
+            return torch.zeros(len(chunks))
         states, slots = pool.tensor[0, 0], slice(1, len(chunks) + 1)
         before = states[slots].clone()
         kernel.positions.add_((kernel.positions >= 0) * len(chunks[0].tokens))
@@ -132,9 +153,9 @@ class _Check:
         parts = (
             each.tensor_split([pool.matrices[0, 0].numel()], 1) for each in (found, states[slots])
         )
-        error = _worse(*map(_worst_error, *parts))
+        errors = torch.maximum(*map(_errors, *parts))
         self._prefill()
-        return error
+        return errors
 
     def _run_kernel(
         self, chunks: Sequence[Chunk], columns: list[int], rows: int, positions: int
@@ -165,18 +186,13 @@ class _Check:
         return torch.cat(parts, 1).view(self._kernel.pools.groups[0].dtype).float()
 
 
-def _worst_error(found: Tensor, expected: Tensor) -> float:
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
     """Rows that the forward pass itself cannot compute say nothing about the kernel."""
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
-    return float(errors.where(expected.isfinite().all(1), 0).max())
+    return errors.where(expected.isfinite().all(1), 0).cpu()
 
 
-def _worse(*errors: float) -> float:
-    """Unlike `max`, it never drops a NaN."""
-    return float(torch.tensor(errors).max())
-
-
-def _shortfall(logits: Tensor, chosen: Tensor) -> float:
+def _shortfalls(logits: Tensor, chosen: Tensor) -> Tensor:
     ranked = logits.gather(1, chosen.long()).sort(descending=True).values
     gaps = (logits.topk(chosen.shape[1]).values - ranked).abs().amax(1) / logits.std(1)
-    return float(gaps.nan_to_num(0).max())
+    return gaps.nan_to_num(0).cpu()

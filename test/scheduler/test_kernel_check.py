@@ -12,7 +12,7 @@ from mk_runtime.megakernel import build
 from mk_runtime.megakernel.kernel import Megakernel
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.dummy import dummy_weights
-from mk_runtime.runner.kernel_check import TOLERANCE, check_builds
+from mk_runtime.runner.kernel_check import TOLERANCE, check_builds, judge
 from support.emulator import aligned, emulated_gpu
 from support.kernel_rig import SMALL
 
@@ -66,6 +66,24 @@ def test_near_ties_in_routing_do_not_trip_it(device):
 def test_a_planted_fault_is_refused(device, fault):
     with pytest.raises(StartupError, match="disagrees with the forward pass"):
         check(device, change_the_kernels=fault)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "passes"),
+    [
+        ([[0.2, 0.05], [0.05, 0.2]], True),
+        ([[0.9, 0.05], [0.05, 0.05]], True),
+        ([[0.2, 0.05], [0.2, 0.05], [0.2, 0.05]], False),
+        ([[0.9, 0.05], [0.05, 0.9], [0.9, 0.05]], False),
+        ([[torch.nan, 0.05], [0.05, torch.nan]], False),
+    ],
+    ids=["unlucky tokens", "one bad attempt", "a wrong column", "a moving fault", "a moving NaN"],
+)
+@pytest.mark.parametrize("field", ["logits", "kv"])
+def test_each_column_counts_with_its_best_attempt(attempts, passes, field):
+    errors = torch.zeros(len(attempts), 3, 2)
+    errors[:, int(field == "kv")] = torch.tensor(attempts)
+    assert judge(errors).is_small == passes
 
 
 @pytest.mark.gpu
