@@ -76,8 +76,10 @@ def attention_scratch_bytes(
 
 
 def _flashinfer_fits(group: CacheGroup, dtype: torch.dtype, device: torch.device) -> bool:
-    fits = dtype == torch.bfloat16 and group.attention.head_size in HEAD_SIZES
-    return fits and _is_hopper(device)
+    mixer = group.attention
+    if mixer.first_key and not mixer.window:  # `LateStartAttention` would redo every query.
+        return False
+    return dtype == torch.bfloat16 and mixer.head_size in HEAD_SIZES and _is_hopper(device)
 
 
 def _is_hopper(device: torch.device) -> bool:

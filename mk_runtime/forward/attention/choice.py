@@ -6,7 +6,7 @@ from mk_runtime.forward.batch import Chunk
 from mk_runtime.models.spec import Attention
 from mk_runtime.sizes import ceil_div
 
-MAX_SPLIT_QUERIES = 4096
+MAX_SPLIT_QUERIES = 6144
 """Each split has a copy of the queries and an output, and this limits their total."""
 _TILE_QUERIES = 128
 _FA2_COST = 2.0

@@ -33,10 +33,11 @@ def scratch_bytes(group: CacheGroup) -> int:
 
 
 def _gather_bytes(group: CacheGroup) -> int:
-    """FP8 gets more, since fa3 cannot read it in place. BF16 was measured for heads of 128 only."""
-    if not group.is_fp8 and group.attention.head_size != 128:
+    """More where pages are slow: fa3 cannot read FP8, and takes twice as long with big heads."""
+    size = group.attention.head_size
+    if not group.is_fp8 and size < 128:
         return 0
-    return (32 if group.attention.window else 640 if group.is_fp8 else 288) << 20
+    return (32 if group.attention.window else 640 if group.is_fp8 or size > 128 else 288) << 20
 
 
 class FlashAttention:
