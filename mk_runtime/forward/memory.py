@@ -49,11 +49,15 @@ def _bytes_a_token(spec: ModelSpec, layer: LayerSpec, itemsize: int) -> int:
 
 
 def _state_bytes(spec: ModelSpec) -> int:
-    """Copies of a layer's states for a full batch, and the pending updates of two decode steps."""
+    """For a full batch: copies of a layer's states, and two passes' tails and pending updates."""
     if (mixer := spec.delta_net) is None:
         return 0
-    updates = sum(map(math.prod, Updates.shapes(mixer))) * len(spec.layers)
-    return 4 * MAX_COLUMNS * (3 * mixer.state_values + 2 * updates)
+    layers = sum(layer.mixer == mixer for layer in spec.layers)
+    tail, updates = (
+        (mixer.conv_width - 1) * mixer.channels,
+        sum(map(math.prod, Updates.shapes(mixer))),
+    )
+    return 4 * MAX_COLUMNS * (mixer.state_values + 2 * layers * (tail + updates))
 
 
 def _widened_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:

@@ -15,10 +15,11 @@ from mk_runtime.forward.backends import choose_attention, choose_delta_net_ops, 
 from mk_runtime.forward.batch import Chunk
 from mk_runtime.forward.delta_net.layers import DeltaNetLayers
 from mk_runtime.forward.memory import activation_bytes
+from mk_runtime.forward.ops.activations import Activations
 from mk_runtime.forward.ops.plain_ops import rotation_of
 from mk_runtime.forward.routing import Routing, route
 from mk_runtime.models.spec import Attention, ExpertMlp, ModelSpec, Rope
-from mk_runtime.models.weights import Matrix, Weights
+from mk_runtime.models.weights import LayerWeights, Matrix, Weights
 from mk_runtime.sampling.logprobs import LOGIT_ROWS
 from mk_runtime.sizes import PAGE_TOKENS, pages_for
 
@@ -60,7 +61,7 @@ class Forward:
         self._delta_net = None
         if pools.states:
             ops = choose_delta_net_ops(pools.states.mixer, dtype, self.device, plain)
-            self._delta_net = DeltaNetLayers(spec, pools.states, ops)
+            self._delta_net = DeltaNetLayers(spec, pools.states, dtype, ops)
 
     def with_unrounded_inputs(self) -> "Forward":
         """Widens matrices with block scales, as the megakernel does. That is much slower."""
@@ -83,8 +84,10 @@ class Forward:
         before the KV of the pools' `middle_layer`, or of a later one, is touched. With `kv_only`,
         the pass ends once the last layer has its KV, and returns no rows.
         """
-        for attention in self._attention.values():
-            attention.plan(chunks)
+        layers = self._weights.layers
+        if len(layers) > 1 or not kv_only:
+            for attention in self._attention.values():
+                attention.plan(chunks)
         if self._delta_net:
             self._delta_net.plan(chunks)
         slots = {group: batch.kv_slots(chunks, group, self.device) for group in self._attention}
@@ -96,28 +99,30 @@ class Forward:
         if (residual := inputs) is None:
             residual = F.embedding(batch.token_ids(chunks, self.device), self._weights.embedding)
         drops_rows = sum(chunk.output_rows for chunk in chunks) < len(residual)
-        for index, layer in enumerate(self._weights.layers):
+        for index, layer in enumerate(layers):
             if halfway and index == self._middle_layer:
                 halfway()
-            group, normed = self._groups.get(index), self.norm(residual, layer.norm)
-            if group is None:
+            normed = self._ops.norm(self.spec, residual, layer.norm, layer.qkv)
+            gates: Tensor | None
+            if (group := self._groups.get(index)) is None:
                 assert self._delta_net
-                heads = self._delta_net(index, layer, normed)
+                heads, gates = self._delta_net(index, layer, normed)
             else:
-                heads = self._store_kv(index, normed, rotations, slots[group])
-            if kv_only and layer is self._weights.layers[-1]:
+                heads, gates = self._store_kv(index, normed, rotations, slots[group])
+            if kv_only and layer is layers[-1]:
                 return residual[:0]
-            if drops_rows and layer is self._weights.layers[-1]:
+            if drops_rows and layer is layers[-1]:
                 tails, rows = batch.outputs(chunks, self.device)
                 if group is not None:
                     self._attention[group].plan(tails)
-                residual, normed, heads = residual[rows], normed[rows], heads[rows]
+                residual, normed = residual[rows], Activations(normed.rows[rows])
+                heads, gates = heads[rows], None if gates is None else gates[rows]
             if group is not None:
                 heads = self._attend(index, heads)
-            layer.attention_out.add_linear(residual, heads.flatten(1))
-            del heads  # The MLP gets their memory.
+            self._add_heads(layer, residual, heads, gates)
+            del heads, gates  # The MLP gets their memory.
             if layer.mlp_norm is not None:
-                normed = self.norm(residual, layer.mlp_norm)
+                normed = self._ops.norm(self.spec, residual, layer.mlp_norm, layer.gate_up)
             self._add_mlp(index, residual, normed, routing)
         return self.norm(residual, self._weights.final_norm)
 
@@ -132,17 +137,15 @@ class Forward:
         return self.logits(self.hidden(chunks, routing))
 
     def norm(self, rows: Tensor, weight: Tensor) -> Tensor:
-        if self.spec.centred_norms:  # In BF16, 1 + weight would lose most of the weight's bits.
-            normed = F.rms_norm(rows, weight.shape, None, self.spec.norm_eps)
-            return normed.addcmul_(normed, weight)
-        return F.rms_norm(rows, weight.shape, weight, self.spec.norm_eps)
+        normed: Activations = self._ops.norm(self.spec, rows.contiguous(), weight)
+        return normed.rows
 
     def warm_up(self, most_tokens: int = PAGE_TOKENS) -> None:
         """Compile or load the kernels for batches up to this size. Leaves the pools unchanged."""
         on_gpu = self.device.type == "cuda"
         for group, attention in self._attention.items():
             attention.warm_up(*next(self._kv[i] for i in self._kv if self._groups[i] == group))
-        for tokens in (batch.FEW_TOKENS, batch.FEW_TOKENS + 1) if on_gpu else (1,):
+        for tokens in (1, batch.FEW_TOKENS, batch.FEW_TOKENS + 1) if on_gpu else (1,):
             pages = [[0] * pages_for(tokens)] * (max(self._groups.values()) + 1)
             self.all_logits([Chunk([0] * tokens, 0, pages, only_last=True, state=SequenceState())])
         for keys, values in self._kv.values():
@@ -154,9 +157,11 @@ class Forward:
     def _load_products(self, most_tokens: int) -> None:
         """cuBLAS picks a kernel by the number of rows, and loading one takes milliseconds."""
         layers = self._weights.layers
-        widening = _one_a_shape(
+        inputs = _one_a_shape(
             m for each in layers for m in (each.qkv, each.gate_up, each.shared_gate_up)
         )
+        inputs += _one_a_shape(Matrix(e.shared_gate) for e in layers if e.shared_gate is not None)
+        inputs += _one_a_shape(Matrix(e.delta_net.step_and_beta) for e in layers if e.delta_net)
         added = _one_a_shape(
             m for each in layers for m in (each.attention_out, each.down, each.shared_down)
         )
@@ -164,7 +169,7 @@ class Forward:
         tokens = most_tokens  # Largest first, so that the others reuse its memory.
         while tokens > 0:
             rows = self._weights.embedding.new_zeros(tokens, self.spec.hidden_size)
-            for matrix in widening:
+            for matrix in inputs:
                 matrix.linear(rows)
             for matrix in added:
                 matrix.add_linear(rows, rows.new_zeros(tokens, matrix.shape[1]))
@@ -175,50 +180,52 @@ class Forward:
             tokens = int(tokens * _NEXT_SIZE)
 
     def _store_kv(
-        self, index: int, normed: Tensor, rotations: dict[Rope, Tensor], slots: Tensor
-    ) -> Tensor:
-        """Returns the queries as `[token, head, dim]`, each followed by its gate if it has one."""
+        self, index: int, normed: Activations, rotations: dict[Rope, Tensor], slots: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the queries and any gates, both `[token, head, dim]`."""
         mixer, qk_norm = self._mixers[index], self._qk_norms[index]
-        qkv = self._weights.layers[index].qkv.linear(normed)
+        qkv = normed.times(self._weights.layers[index].qkv)
         cos_sin = rotations[mixer.rope] if mixer.rope else None
-        if mixer.gated:
-            with_gates = qkv[:, : -mixer.kv_values].unflatten(1, (mixer.query_heads, -1))
-            ungated = with_gates[..., : mixer.head_size]
-            qkv = torch.cat([ungated.flatten(1), qkv[:, -mixer.kv_values :]], 1)
         queries: Tensor = self._ops.rotate_and_store(
             mixer, qkv, qk_norm, cos_sin, self._kv_scales[index], slots, *self._kv[index]
         )
         if not mixer.gated:
-            return queries
-        ungated.copy_(queries)
-        return with_gates
+            return queries, None
+        return queries, qkv.unflatten(1, (-1, mixer.head_size))[:, 1 : 2 * mixer.query_heads : 2]
 
     def _attend(self, index: int, queries: Tensor) -> Tensor:
-        attention, kv, gates = self._attention[self._groups[index]], self._kv[index], None
-        if self._mixers[index].gated:
-            queries, gates = (half.contiguous() for half in queries.chunk(2, 2))
+        attention, kv = self._attention[self._groups[index]], self._kv[index]
         if (scales := self._kv_scales[index]) is None:
-            heads = attention(queries, *kv)
+            return attention(queries, *kv)
+        return attention(queries.mul_(scales[0]), *kv).mul_(scales[1])
+
+    def _add_heads(
+        self, layer: LayerWeights, residual: Tensor, heads: Tensor, gates: Tensor | None
+    ) -> None:
+        out, head_norm = layer.attention_out, layer.delta_net and layer.delta_net.head_norm
+        if gates is None:
+            out.add_linear(residual, heads.flatten(1))
         else:
-            heads = attention(queries.mul_(scales[0]), *kv).mul_(scales[1])
-        return heads if gates is None else heads.mul_(gates.sigmoid_())
+            gated = self._ops.gate_heads(heads, gates, head_norm, self.spec.norm_eps, out)
+            out.add_linear(residual, gated)
 
     def _add_mlp(
-        self, index: int, residual: Tensor, normed: Tensor, routing: Routing | None
+        self, index: int, residual: Tensor, normed: Activations, routing: Routing | None
     ) -> None:
         mlp, layer = self.spec.layers[index].mlp, self._weights.layers[index]
         if isinstance(mlp, ExpertMlp):
             assert layer.router is not None
-            logits = _float32_linear(normed, layer.router)
+            logits = _float32_linear(normed.rows, layer.router)
             chosen, scores = route(self._ops, mlp, logits, index, routing)
             self._ops.add_experts(residual, normed, layer, chosen, scores)
             if layer.shared_gate is not None:
                 assert layer.shared_gate_up and layer.shared_down
-                inner = self._ops.swiglu(layer.shared_gate_up.linear(normed))
-                gates = F.linear(normed, layer.shared_gate).sigmoid_()
-                layer.shared_down.add_linear(residual, inner.mul_(gates))
+                gates, down = F.linear(normed.rows, layer.shared_gate), layer.shared_down
+                inner = self._ops.swiglu(normed.times(layer.shared_gate_up), down, gates)
+                down.add_linear(residual, inner)
         else:
-            layer.down.add_linear(residual, self._ops.swiglu(layer.gate_up.linear(normed)))
+            inner = self._ops.swiglu(normed.times(layer.gate_up), layer.down)
+            layer.down.add_linear(residual, inner)
 
 
 def _one_a_shape(matrices: Iterable[Matrix | None]) -> list[Matrix]:

@@ -1,22 +1,24 @@
 """FlashInfer and the Triton kernels against plain PyTorch, at North's widths."""
 
+import sys
 from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
 
+from mk_runtime.cache.states import SequenceState
 from mk_runtime.forward.attention.choice import best_splits, faster_backend
 from mk_runtime.forward.attention.paged import FlashAttention
 from mk_runtime.forward.attention.plain import PlainAttention
 from mk_runtime.forward.model import Chunk, Forward, Routing, activation_bytes
-from mk_runtime.models.config import spec_from_config
+from mk_runtime.models.config import spec_from_config, with_overrides
 from mk_runtime.models.dummy import dummy_weights
 from mk_runtime.models.quantization.compressed_tensors import quantised_on_load
 from mk_runtime.models.quantization.fp8_rows import FP8
 from mk_runtime.sampling.logprobs import score_tokens
 from support.kernel_rig import OTHERS
-from support.paged import PagedSequences, north_spec, random_tokens
+from support.paged import BLOCK_SCHEME, PagedSequences, north_spec, random_tokens, real_config
 
 SPEC = north_spec(5)
 CUDA = torch.device("cuda")
@@ -92,6 +94,25 @@ def test_attention(backend, window, spans, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.nvcc
+@pytest.mark.parametrize("name", ["qwen3.8-27b", "qwen3.6-35b-a3b"])
+@pytest.mark.parametrize(("start", "new"), [(120_000, 850), (3000, 1500)])
+def test_gathered_attention_with_heads_of_256(name, start, new):
+    torch.manual_seed(0)
+    spec = spec_from_config(with_overrides(real_config(name), {"num_hidden_layers": 4}))
+    paged = PagedSequences(spec, [start + new], torch.bfloat16, CUDA)
+    keys, values = (each.normal_() for each in paged.pools.layer(3))
+    queries = 2 * torch.randn(new, spec.attention.query_heads, 256, device=CUDA).bfloat16()
+
+    def attend(backend):
+        attention = backend(paged.pools.groups[0], 0, CUDA)
+        attention.plan([paged.chunk(0, [0] * new, start)])
+        return attention(queries, keys, values)
+
+    assert worst_row_error(attend(FlashAttention), attend(PlainAttention)) < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
 def test_whole_passes_under_equal_routing(weights):
     lengths = [4400, 70, 300]
     sequences = random_tokens(SPEC, lengths)
@@ -149,27 +170,33 @@ def test_a_pass_does_not_wait_for_the_gpu(weights):
 
 @pytest.mark.gpu
 @pytest.mark.nvcc
-@pytest.mark.parametrize("fp8", [False, True])
-def test_nothing_compiles_after_the_warm_up(fp8, monkeypatch):
+@pytest.mark.parametrize("model", ["North", "North in FP8", "qwen3.8-27b", "qwen3.6-35b-a3b"])
+def test_nothing_compiles_after_the_warm_up(model, monkeypatch):
     import triton
 
-    from mk_runtime.forward.attention import kernels
-    from mk_runtime.forward.ops import expert_kernels, triton_kernels, triton_launch
+    from mk_runtime.forward.ops import triton_launch
 
     monkeypatch.setattr(triton_launch, "_compiled", {})
-    for kernel in (vars(expert_kernels) | vars(triton_kernels) | vars(kernels)).values():
-        if isinstance(kernel, triton.JITFunction):
-            kernel.device_caches.clear()
+    for name, module in [*sys.modules.items()]:
+        for kernel in vars(module).values() if name.startswith("mk_runtime.forward.") else ():
+            if isinstance(kernel, triton.JITFunction):
+                kernel.device_caches.clear()
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job))
+    fp8 = model == "North in FP8"
     spec = quantised_on_load(north_spec(3)) if fp8 else north_spec(3)
+    if model.startswith("qwen"):
+        config = with_overrides(real_config(model), {"num_hidden_layers": 8, "vocab_size": 1024})
+        spec = spec_from_config(config | {"quantization_config": BLOCK_SCHEME})
     paged = PagedSequences(spec, [20_000], FP8 if fp8 else torch.bfloat16, CUDA)
     forward = Forward(spec, dummy_weights(spec, torch.bfloat16, CUDA), paged.pools)
     forward.warm_up(2000)
     assert compiled
     compiled.clear()
-    for tokens, start in product((1, 7, 16, 333, 2000), (0, 17_003)):
-        forward.hidden([paged.chunk(0, range(tokens), start)])
+    for tokens, start, only_last in product((1, 7, 16, 333, 2000), (0, 17_003), (False, True)):
+        state = SequenceState(1, start, saves={start + 5: 2})
+        chunk = paged.chunk(0, [0] * tokens, start)
+        forward.hidden([replace(chunk, only_last=only_last, state=state)])
     assert not compiled
 
 

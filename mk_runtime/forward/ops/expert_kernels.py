@@ -66,7 +66,7 @@ def list_choices(
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "input_rows"])
 def project(
     inputs,
     input_scales,
@@ -76,6 +76,7 @@ def project(
     lists,
     counts,
     tokens,
+    input_rows,
     EXPERTS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -89,7 +90,8 @@ def project(
     `matrices` describes `[expert and part, output, input]`. If its blocks have two parts, those are
     gate and up, and SwiGLU joins them. The grid may be too long, since the host has no counts.
     FP8 inputs and FP8 matrices come with a scale for each row, and others with None. With a
-    `SCALE_BLOCK`, the matrices have one for each square block of that size.
+    `SCALE_BLOCK`, the matrices have one for each square block of that size, and FP8 inputs have
+    `[block, input_rows]`.
     """
     # Programs that run together then share an expert, whose matrix comes from memory only once.
     column_blocks: tl.constexpr = (OUTPUTS - 1) // matrices.block_shape[1] + 1
@@ -101,8 +103,8 @@ def project(
     if expert < EXPERTS:
         first = (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * ROWS
         listed, rows = lists + expert * tokens + first, tl.load(counts + expert) - first
-        where = (listed, rows, expert, column_block)
-        if rows <= ROWS // 2:
+        where = (listed, rows, expert, column_block, input_rows)
+        if ROWS > 64 and rows <= ROWS // 2:  # An SM multiplies 64 rows at the least.
             _tile(inputs, input_scales, matrices, scales, outputs, where,
                   INPUTS, OUTPUTS, CHOICES_A_ROW, SCALE_BLOCK, ROWS // 2)  # fmt: skip
         else:
@@ -124,7 +126,7 @@ def _tile(
     SCALE_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    listed, rows, expert, column_block = where
+    listed, rows, expert, column_block, input_rows = where
     PARTS: tl.constexpr = matrices.block_shape[0]
     COLUMNS: tl.constexpr = matrices.block_shape[1]
     DEPTH: tl.constexpr = matrices.block_shape[2]
@@ -132,11 +134,19 @@ def _tile(
     choice = tl.load(listed + tl.arange(0, ROWS)[:, None], mask=live, other=0).to(tl.int64)
     depth = tl.arange(0, DEPTH)[None, :]
     source = inputs + choice // CHOICES_A_ROW * INPUTS + depth
-    if SCALE_BLOCK:
-        output = tl.arange(0, PARTS * COLUMNS)[:, None]
-        within = tl.minimum(column_block * COLUMNS + output % COLUMNS, OUTPUTS - 1)
-        block_row = ((expert * PARTS + output // COLUMNS) * OUTPUTS + within) // SCALE_BLOCK
-        block_scales = scales + block_row * (INPUTS // SCALE_BLOCK)
+    place = tl.arange(0, PARTS * COLUMNS)
+    rounded_blocks: tl.constexpr = SCALE_BLOCK and input_scales is not None
+    if input_scales is not None:
+        input_scales += choice // CHOICES_A_ROW
+    if rounded_blocks:
+        # The tile's columns of one part lie within one block, so a step has a scale for each part.
+        STEPS: tl.constexpr = INPUTS // SCALE_BLOCK
+        scales += (expert * PARTS * OUTPUTS + column_block * COLUMNS) // SCALE_BLOCK * STEPS
+        last_part = scales + (PARTS - 1) * OUTPUTS // SCALE_BLOCK * STEPS
+    elif SCALE_BLOCK:
+        within = tl.minimum(column_block * COLUMNS + place % COLUMNS, OUTPUTS - 1)
+        block_row = ((expert * PARTS + place // COLUMNS) * OUTPUTS + within) // SCALE_BLOCK
+        scales += block_row[:, None] * (INPUTS // SCALE_BLOCK)
 
     total = tl.zeros((ROWS, PARTS * COLUMNS), tl.float32)
     for first in range(0, INPUTS, DEPTH):
@@ -144,17 +154,21 @@ def _tile(
         x = tl.load(source + first, mask=inside, other=0.0)
         block = matrices.load([expert * PARTS, column_block * COLUMNS, first])
         block = block.reshape(PARTS * COLUMNS, DEPTH)
-        if SCALE_BLOCK:
-            block = block.to(tl.float32) * tl.load(block_scales + first // SCALE_BLOCK)
-        total = tl.dot(x, block.to(x.dtype).T, total)
-    if input_scales is not None:
-        total *= tl.load(input_scales + choice // CHOICES_A_ROW)
+        if rounded_blocks:
+            step = first // DEPTH
+            row_scale = tl.load(input_scales + step * input_rows)
+            left, right = row_scale * tl.load(scales + step), row_scale * tl.load(last_part + step)
+            total += tl.dot(x, block.T) * tl.where(place[None, :] < COLUMNS, left, right)
+        else:
+            if SCALE_BLOCK:
+                block = block.to(tl.float32) * tl.load(scales + first // SCALE_BLOCK)
+            total = tl.dot(x, block.to(x.dtype).T, total)
+    if input_scales is not None and not SCALE_BLOCK:
+        total *= tl.load(input_scales)
     if scales is not None and not SCALE_BLOCK:
-        place = tl.arange(0, PARTS * COLUMNS)[None, :]
-        row = column_block * COLUMNS + place % COLUMNS
-        total *= tl.load(
-            scales + (expert * PARTS + place // COLUMNS) * OUTPUTS + row, row < OUTPUTS
-        )
+        row = column_block * COLUMNS + place[None, :] % COLUMNS
+        part = expert * PARTS + place[None, :] // COLUMNS
+        total *= tl.load(scales + part * OUTPUTS + row, row < OUTPUTS)
 
     if PARTS == 2:
         gate, up = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mk_runtime.forward.ops.activations import Activations
 from mk_runtime.models.quantization.fp8_rows import FP8, FP8_MAX
-from mk_runtime.models.spec import Attention, ExpertMlp
-from mk_runtime.models.weights import LayerWeights, Weights
+from mk_runtime.models.spec import Attention, ExpertMlp, ModelSpec
+from mk_runtime.models.weights import LayerWeights, Matrix, Weights
 from mk_runtime.sizes import PAGE_TOKENS
 
 
@@ -32,6 +33,8 @@ def rotate_and_store(
 ) -> Tensor:
     """Write the new keys and values to their slots, and return queries as `[token, head, dim]`."""
     heads, queries = qkv.view(len(qkv), -1, mixer.head_size), mixer.query_heads
+    if mixer.gated:
+        heads = torch.cat([heads[:, : 2 * queries : 2], heads[:, 2 * queries :]], 1)
     rotated = norm_and_rotate(mixer, heads[:, : -mixer.kv_heads], queries, qk_norm, cos_sin)
     pages, offsets = slots // PAGE_TOKENS, slots % PAGE_TOKENS
     key_scale, value_scale = (1.0, 1.0) if kv_scales is None else kv_scales
@@ -59,9 +62,32 @@ def norm_and_rotate(
     return changed.to(heads.dtype)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def norm(
+    spec: ModelSpec, rows: Tensor, weight: Tensor, reader: Matrix | None = None
+) -> Activations:
+    """`reader`, here and below, is the matrix that will multiply the result."""
+    if spec.centred_norms:  # In BF16, 1 + weight would lose most of the weight's bits.
+        normed = F.rms_norm(rows, weight.shape, None, spec.norm_eps)
+        return Activations(normed.addcmul_(normed, weight))
+    return Activations(F.rms_norm(rows, weight.shape, weight, spec.norm_eps))
+
+
+def swiglu(
+    gate_up: Tensor, reader: Matrix | None = None, row_gates: Tensor | None = None
+) -> Tensor:
+    """The sigmoid of `row_gates`, which is `[row, 1]`, multiplies the result."""
     gate, up = gate_up.chunk(2, -1)
-    return F.silu(gate) * up
+    inner = F.silu(gate) * up
+    return inner if row_gates is None else inner.mul_(row_gates.sigmoid())
+
+
+def gate_heads(
+    heads: Tensor, gates: Tensor, head_norm: Tensor | None, eps: float, reader: Matrix | None = None
+) -> Tensor:
+    """Attention's heads take their gates' sigmoid. DeltaNet's are normed, and take their SiLU."""
+    if head_norm is None:
+        return (heads * gates.sigmoid()).flatten(1)
+    return F.rms_norm(heads, head_norm.shape, head_norm, eps).mul_(F.silu(gates)).flatten(1)
 
 
 def choose_experts(mlp: ExpertMlp, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +103,7 @@ def expert_scores(mlp: ExpertMlp, logits: Tensor, chosen: Tensor) -> Tensor:
 
 
 def add_experts(
-    residual: Tensor, normed: Tensor, layer: LayerWeights, chosen: Tensor, scores: Tensor
+    residual: Tensor, normed: Activations, layer: LayerWeights, chosen: Tensor, scores: Tensor
 ) -> None:
     """Add each token's `chosen` experts to `residual`, weighted by their float32 `scores`."""
     order = chosen.flatten().argsort(stable=True)
@@ -87,7 +113,7 @@ def add_experts(
     total = residual.to(torch.float32, copy=True)
     for expert, tokens in enumerate(tokens_of):
         if len(tokens):
-            inner = swiglu(layer.gate_up[expert].linear(normed[tokens]))
+            inner = swiglu(layer.gate_up[expert].linear(normed.rows[tokens]))
             total.index_add_(0, tokens, layer.down[expert].linear(inner) * scores_of[expert])
     residual.copy_(total)
 

@@ -1,6 +1,7 @@
-"""The Triton kernels behind `fused_ops`, but for the experts'. Every tensor is contiguous.
+"""The Triton kernels behind `fused_ops`, but for the experts' and those in `row_kernels`.
 
-No kernel specialises on the batch, so a warm-up compiles all that a server will need.
+Every tensor is contiguous. No kernel specialises on the batch, so a warm-up compiles all that a
+server will need.
 """
 
 # mypy: ignore-errors
@@ -23,6 +24,7 @@ def rotate_and_store(
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    GATED: tl.constexpr,
     TURNED: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     ADJACENT: tl.constexpr,
@@ -39,6 +41,8 @@ def rotate_and_store(
     value_head = key_head - KV_HEADS
     inside = (dim < HEAD_SIZE) & (value_head < KV_HEADS)
     source = qkv + (token * (QUERY_HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
+    if GATED:  # Skip the gates of all earlier queries.
+        source += (token * QUERY_HEADS + tl.minimum(head, QUERY_HEADS)) * HEAD_SIZE
     half: tl.constexpr = TURNED // 2
     if ADJACENT:
         pair, partner = dim // 2, dim ^ 1
@@ -75,16 +79,6 @@ def rotate_and_store(
 
 
 @triton.jit
-def swiglu(gate_up, output, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    gate = tl.load(gate_up + 2 * row * WIDTH + column, mask=inside).to(tl.float32)
-    up = tl.load(gate_up + (2 * row + 1) * WIDTH + column, mask=inside).to(tl.float32)
-    tl.store(output + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
-
-
-@triton.jit
 def quantise_rows(
     inputs,
     values,
@@ -99,25 +93,3 @@ def quantise_rows(
     scale = tl.maximum(tl.max(tl.abs(x), 0) / FP8_MAX, LEAST_SCALE)
     tl.store(scales + row, scale)
     tl.store(values + row * WIDTH + column, x / scale, column < WIDTH)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def quantise_blocks(
-    inputs,
-    values,
-    scales,
-    rows,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    FP8_MAX: tl.constexpr,
-    LEAST_SCALE: tl.constexpr,
-):
-    """A program takes a group of one row's blocks. `scales` is `[block, row]`."""
-    row = tl.program_id(0).to(tl.int64)
-    block = tl.program_id(1) * GROUP + tl.arange(0, GROUP)[:, None]
-    place = row * WIDTH + block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    x = tl.load(inputs + place, mask=row < rows, other=0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) / FP8_MAX, LEAST_SCALE)
-    tl.store(scales + block * tl.num_programs(0) + row, scale)
-    tl.store(values + place, x / scale)

@@ -23,6 +23,11 @@ def launch(
         _compiled[key] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
 
 
+def power_of_two(least: int) -> int:
+    """Triton's own takes microseconds to call."""
+    return 1 << (least - 1).bit_length()
+
+
 def _specialisation(argument: Argument) -> Hashable:
     """What Triton builds into a kernel."""
     if isinstance(argument, Tensor):
