@@ -22,14 +22,17 @@ MK_DEVICE void run_planner(const Step& step, unsigned active) {
   for (Task upcoming = tasks[0]; upcoming.op != Op::kEnd; ++planner.task_index) {
     const Task& task = planner.task = upcoming;
     upcoming = tasks[planner.task_index + 1];
-    if (task.layer != loaded_layer) planner.layer = step.layers[loaded_layer = task.layer];
-    if (task.op == Op::kGateUp || task.op == Op::kDown) top_k::run(planner);
+    if (task.layer != loaded_layer) planner.load_layer();
+    loaded_layer = task.layer;
     switch (task.op) {
       case Op::kEmbed:
         embed::plan(planner);
         break;
       case Op::kPrefetch:
         prefetch::plan(planner);
+        break;
+      case Op::kTopK:
+        top_k::plan(planner);
         break;
       case Op::kQkv:
         qkv::plan(planner);
@@ -59,45 +62,46 @@ MK_DEVICE void run_planner(const Step& step, unsigned active) {
   planner.emit(false, 0, [](Job& job) { job.op = Op::kEnd; });
 }
 
+// Returns false at the end of the step.
 template <class Handle>
-MK_DEVICE void for_each_job(Handle handle) {
-  for (Cursor<kJobs> cursor;; cursor.advance()) {
-    cursor.await_filled(shared().job_planned);
-    const Job& job = shared().jobs[cursor.index];
-    if (job.op == Op::kEnd) return;
-    handle(job, cursor);
-    warp_arrive(shared().job_free[cursor.index]);
-  }
+MK_DEVICE bool take_job(Cursor<kJobs>& cursor, Handle handle) {
+  cursor.await_filled(shared().job_planned);
+  const Job& job = shared().jobs[cursor.index];
+  if (job.op == Op::kEnd) return false;
+  handle(job);
+  warp_arrive(shared().job_free[cursor.index]);
+  cursor.advance();
+  return true;
 }
 
 MK_DEVICE void run_producer(const Step& step, const TensorMaps& maps) {
   Producer producer{step, maps};
   timeline::FirstTime<Event::kLoading> loading;
-  for_each_job([&](const Job& job, Cursor<kJobs>) {
+  const auto load = [&](const Job& job) {
     loading.stamp(step, job.task);
     if (is_product(job.op)) matmul::stream(producer, job);
     if (job.op == Op::kAttention) attention::stream(producer, job);
     if (is_delta_net(job.op)) delta_net::State::stream(producer, job.head);
-    if (kPrefetches && job.op == Op::kPrefetch) producer.upcoming_lines = job.lines;
+    if (kPrefetches && job.op == Op::kPrefetch) producer.upcoming = job.rows;
+    if (kExperts > 1 && job.op == Op::kDown) producer.upcoming = {};
     timeline::stamp(step, job.task, Event::kLoaded);
     timeline::stamp(step, job.task, Event::kRingFull, producer.ring_full_cycles);
-  });
+  };
+  for (Cursor<kJobs> cursor; take_job(cursor, load);) producer.prefetch_until_planned(cursor);
 }
 
 MK_DEVICE void run_stager(const Step& step) {
   Stager stager{step};
   timeline::FirstTime<Event::kWaiting> waiting;
-  timeline::FirstTime<Event::kReady> ready;
   int last_reached = kNoCounter, last_measured = kNoCounter;
-  for_each_job([&](const Job& job, Cursor<kJobs>) {
+  const auto stage = [&](const Job& job) {
     const int counter = job.input.counter;
     waiting.stamp(step, job.task);
-    if (counter != kNoCounter && counter != last_reached && counter != last_measured) {
-      await(step, job.input, job.task);
-      ptx::fence_global_for_copy_engine();
-    }
+    if (counter != kNoCounter && counter != last_reached && counter != last_measured)
+      stager.unready = &job;
+    else
+      stager.ready.stamp(step, job.task);
     last_reached = counter;
-    ready.stamp(step, job.task);
     if (is_product(job.op)) {
       matmul::stage(stager, job, job.product.normed && counter != last_measured);
       if (job.product.normed) last_measured = counter;
@@ -108,7 +112,8 @@ MK_DEVICE void run_stager(const Step& step) {
     } else {
       stager.stage_nothing();
     }
-  });
+  };
+  for (Cursor<kJobs> cursor; take_job(cursor, stage);) continue;
 }
 
 MK_DEVICE void run_consumer(const Step& step, int warp) {
@@ -122,12 +127,12 @@ MK_DEVICE void run_consumer(const Step& step, int warp) {
           case Op::kQkv:
             qkv::finish(step, job, sums);
             break;
-          case Op::kAttentionOut:
-            attention_out::finish(step, job, sums);
-            break;
           case Op::kGateUp:
             gate_up::finish(step, job, sums);
             break;
+          case Op::kAttentionOut:
+            if (kParallelBlocks) return attention_out::finish(sums);
+            [[fallthrough]];
           case Op::kDown:
             down::finish(step, job, sums);
             break;
@@ -139,6 +144,8 @@ MK_DEVICE void run_consumer(const Step& step, int warp) {
       attention::compute(consumer);
     } else if (op == Op::kCombine) {
       combine::compute(consumer);
+    } else if (kExperts > 1 && op == Op::kTopK) {
+      top_k::compute(consumer);
     } else if (op == Op::kEmbed) {
       embed::compute(consumer);
     } else if (is_delta_net(op)) {
@@ -146,17 +153,28 @@ MK_DEVICE void run_consumer(const Step& step, int warp) {
     } else {
       consumer.await_input();
     }
+    if (kExperts > 1 && consumer.job().router_layer != kNoLayer) router::add_rows(consumer);
   }
 }
 
-// This warp's release also publishes the consumers' stores, so they never stall on a fence.
+// This warp's release also publishes the consumers' stores, so they never stall on a fence. It is
+// the SM's watchdog too, so it stays until the other roles are done.
 MK_DEVICE void run_storer(const Step& step) {
-  for_each_job([&](const Job& job, Cursor<kJobs> cursor) {
-    cursor.await_filled(shared().job_computed);
-    if (job.signal == kNoCounter) return;
-    if (lane_id() == 0) ptx::increment_release(counter_at(step, job.signal));
-    timeline::stamp(step, job.task, Event::kSignalled);
-  });
+  Cursor<kJobs> cursor;
+  for (;; cursor.advance()) {
+    watch(shared().job_planned[cursor.index], cursor.parity);
+    const Job& job = shared().jobs[cursor.index];
+    if (job.op == Op::kEnd) break;
+    const int signal = job.signal;
+    watch(shared().job_computed[cursor.index], cursor.parity);
+    if (signal != kNoCounter) {
+      if (lane_id() == 0) ptx::increment_release(counter_at(step, signal));
+      timeline::stamp(step, job.task, Event::kSignalled);
+    }
+    warp_arrive(shared().job_free[cursor.index]);
+  }
+  const Cursor<kJobs> last = cursor.back(1);
+  watch(shared().job_free[last.index], last.parity);
 }
 
 MK_DEVICE void set_up_barriers() {
@@ -164,14 +182,17 @@ MK_DEVICE void set_up_barriers() {
   const int i = threadIdx.x;
   if (i < kJobs) {
     ptx::init(s.job_planned[i], 1);
-    ptx::init(s.job_scaled[i], 1);
     ptx::init(s.job_computed[i], kConsumerWarps);
     ptx::init(s.job_free[i], 3);  // producer, stager and storer
   }
   if (i < kPieces) ptx::init(s.piece_full[i], 1), ptx::init(s.piece_free[i], kConsumerWarps);
   if (i < kSlots) ptx::init(s.slot_full[i], 1), ptx::init(s.slot_free[i], kConsumerWarps);
+  if (i == 0) ptx::init(s.routed, kConsumerWarps);
   ptx::fence_shared_for_copy_engine();
 }
+
+// Every warp starts with 168 registers. The consumers then take some from the other four.
+constexpr int kConsumerRegisters = 192, kOtherRegisters = 3 * 168 - 2 * kConsumerRegisters;
 
 __global__ void __launch_bounds__(32 * kWarps, 1)
     decode_step(const __grid_constant__ Step step, const __grid_constant__ TensorMaps maps) {
@@ -181,9 +202,11 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < step.bank_words / 4;
        i += blockDim.x * gridDim.x)
     reinterpret_cast<uint4*>(step.next_bank)[i] = {};
+  ptx::check_shared_memory();
   set_up_barriers();
   if (threadIdx.x < sizeof(Workspace::zeros) / sizeof(uint4))
     reinterpret_cast<uint4*>(shared().zeros)[threadIdx.x] = {};
+  if (threadIdx.x < kExpertsInLanes) shared().takers[threadIdx.x] = 0;
   if (threadIdx.x < kColumns) shared().position[threadIdx.x] = position;
   if (threadIdx.x < kTurnedPairs) shared().rope_frequencies[threadIdx.x] = frequency;
   if (threadIdx.x == 0) shared().faults = step.faults, shared().timeout_ticks = step.timeout_ticks;
@@ -193,6 +216,12 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
   __syncthreads();
 
   const int warp = from_lane(warp_id(), 0);  // the shuffle shows the compiler that warps stay whole
+  if (warp < kConsumerWarps) {
+    ptx::raise_registers<kConsumerRegisters>();
+    run_consumer(step, warp);
+    return timeline::calibrate(step, 1);
+  }
+  ptx::lower_registers<kOtherRegisters>();
   switch (warp) {
     case kPlanner:
       run_planner(step, active);
@@ -203,13 +232,9 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
     case kStager:
       run_stager(step);
       break;
-    case kStorer:
-      run_storer(step);
-      break;
     default:
-      run_consumer(step, warp);
+      run_storer(step);
   }
-  timeline::calibrate(step, 1);
 }
 
 }  // namespace mk

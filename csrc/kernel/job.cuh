@@ -8,8 +8,7 @@
 namespace mk {
 
 constexpr int kNoLayer = -1, kDense = -1;
-constexpr int kSharedExpert = kExperts;  // its number, and its gate's row in the router
-constexpr bool kRowScales = kHasFp8 && !kBlockScales;
+constexpr int kSharedExpert = kExperts;  // its number, its activations' place and its gate's row
 
 // Multiplies up to kMaxTiles tiles of 8 weight rows by the job's columns.
 struct Product {
@@ -19,6 +18,7 @@ struct Product {
   bool normed;  // the input is not yet divided by its RMS, so the sums must be
   int first_output;
   int output_stride;  // between columns, for an output whose width differs by layer
+  int experts;        // unless 0, it sums that many used experts, each with inputs of its own
 };
 
 // Attends from one sequence's queries to up to 32 pages of one KV head.
@@ -42,6 +42,16 @@ struct StateHead {
   float step_bias, log_rate;
 };
 
+// Every second row of some weights, from the last, which is the one that is needed latest.
+struct AlternateRows {
+  int end_line, row_lines, count;
+};
+
+struct UsedExpert {
+  int expert;
+  unsigned columns;
+};
+
 struct Range {
   int first, count;
 };
@@ -61,6 +71,7 @@ struct Job {
   bool carries;      // the next job continues these sums, so there is no epilogue yet
   int router_layer;  // whose router a published residual feeds, or kNoLayer
   int expert;        // whose routing weight applies, or kDense
+  int layer;
   union {
     struct {
       Product product;
@@ -71,13 +82,12 @@ struct Job {
       KvPlace kv;
     };
     StateHead head;
-    Range slices;  // of the attention partials, to merge
-    Range lines;   // of the weights, to prefetch
+    Range slices;        // of the attention partials, to merge
+    AlternateRows rows;  // to prefetch
   };
   // One for each lane; the operation gives them their meaning. With biases, a product has a second
   // for each lane, which holds those of its two rows.
   unsigned words[kBiases ? 64 : 32];
-  alignas(16) float row_scales[kRowScales ? kMaxTiles : 1][kTileRows];  // of FP8 weights
 };
 
 MK_DEVICE bool is_product(Op op) { return op >= Op::kQkv; }

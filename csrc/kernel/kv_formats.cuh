@@ -19,7 +19,7 @@ struct Row {
   unsigned line_stride, swizzle;
 
   static MK_DEVICE Row plain(const char* start) {
-    return {unsigned(start - shared_bytes), kLineBytes, 0};
+    return {unsigned(start - ptx::shared_memory()), kLineBytes, 0};
   }
 
   static MK_DEVICE Row in_box(const char* box, unsigned token) {
@@ -30,7 +30,7 @@ struct Row {
 
   // Unit 2 * pair + second. `pair` is a constant, so the lane's part is computed only once.
   MK_DEVICE const char* unit(int pair, unsigned second) const {
-    return shared_bytes +
+    return ptx::shared_memory() +
            (start + pair / 4 * line_stride + (pair % 4 * 32 ^ (second * 16 ^ swizzle)));
   }
 };

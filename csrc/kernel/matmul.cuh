@@ -6,11 +6,9 @@
 #pragma once
 
 #include "kernel/formats.cuh"
-#include "kernel/ops/norm.cuh"
+#include "kernel/inputs.cuh"
 
 namespace mk::matmul {
-
-constexpr int kTilePairs = kMaxTiles / 2;
 
 // What an epilogue gets: one warp has one column, and lane i has rows 2i and 2i + 1 of the job.
 struct Sums {
@@ -23,16 +21,15 @@ struct Sums {
 template <class RowOf>
 MK_DEVICE void describe(Job& job, Product product, RowOf row_of) {
   job.product = product;
-#pragma unroll
-  for (int tile = 0; tile < kMaxTiles; ++tile) job.tile_rows[tile] = row_of(tile);
+  const int tile = lane_id() % kMaxTiles;
+  job.tile_rows[tile] = row_of(tile);
 }
 
 // Describes an owner's rows of a matrix that adds to the residual.
-MK_DEVICE void describe_owned(Job& job, const Task& task, Matrix weights, const bf16* input,
-                              int expert = 0) {
+MK_DEVICE void describe_owned(Job& job, const Task& task, Matrix weights, const bf16* input) {
   const int first_row = task.first * kTileRows;
   describe(job, {weights, input, task.tiles, false, first_row},
-           [&](int tile) { return expert * kHidden + first_row + tile * kTileRows; });
+           [&](int tile) { return first_row + tile * kTileRows; });
 }
 
 // Plans the task's tiles against the normed residual. Given a row of the output, `source` returns
@@ -51,173 +48,56 @@ MK_DEVICE void plan_projection(Planner& planner, Matrix weights, Source source) 
 
 template <class Format>
 MK_DEVICE void stream_as(Producer& producer, const Job& job) {
-  const Matrix weights = job.product.weights;
-  const CUtensorMap& map = producer.maps.weights[weights.map];
   const int tiles = job.product.tiles;
-  const unsigned row_lines = unsigned(weights.depth) * Format::kValueBytes / kLineBytes,
-                 chunk_lines = unsigned(weights.chunk) * Format::kValueBytes / kLineBytes;
-  int line = weights.first_line;
+  Chunks chunks(job);
 #pragma unroll 1
   do {
     int tile = 0;
 #pragma unroll 1
     do {
       const int2 rows = *reinterpret_cast<const int2*>(job.tile_rows + tile);
-      const int2 lines{int(line + rows.x * row_lines), int(line + rows.y * row_lines)};
-      const int tile_bytes = kTileRows * chunk_lines * kLineBytes;
-      const bool lone = tile + 1 == tiles;
-      if constexpr (Format::kScales == Scales::kOfBlocks)
-        Format::stream_pair(producer, map, lines, tile_bytes, lone,
-                            Format::scale_copier(weights, rows, line - weights.first_line, lone));
-      else
-        Format::stream_pair(producer, map, lines, tile_bytes, lone);
+      Format::stream_pair(producer, chunks, rows, tile + 1 == tiles);
     } while ((tile += 2) < tiles);
-  } while ((line += chunk_lines) != weights.first_line + row_lines);
+  } while (chunks.advance());
 }
 
 MK_DEVICE void stream(Producer& producer, const Job& job) {
   if (is_fp8(job.product.weights))
-    stream_as<Quantised>(producer, job);
+    stream_as<Fp8>(producer, job);
   else
-    stream_as<Bf16>(producer, job);
+    stream_as<Bf16<>>(producer, job);
 }
 
-// A piece has a row for each of the job's columns, and no gaps.
-MK_DEVICE int row_in_piece(unsigned columns, int column) {
-  return __popc(columns & ((1u << column) - 1));
-}
-
-MK_DEVICE unsigned columns_of(const Job& job) { return kColumns > 1 ? job.columns : 1; }
-
-MK_DEVICE void stage(Stager& stager, const Job& job, bool needs_rms) {
-  const unsigned columns = columns_of(job);
-  const int depth = job.product.weights.depth, chunk = job.product.weights.chunk;
-  const int rows = __popc(columns), row_bytes = chunk * sizeof(bf16);
-  const bf16* from = job.product.input;
-#pragma unroll 1
-  for (int left = depth; left > 0; left -= chunk, from += chunk) {
-    stager.stage(rows, rows * row_bytes, [&](Piece piece, Barrier& landed) {
-      const auto copy = [&](int row, int column) {
-        ptx::copy_bulk(piece.row(row), from + column * depth, row_bytes, landed);
-      };
-      if (rows == kColumns) {
-        if (ptx::elect_one())
-#pragma unroll
-          for (int column = 0; column < kColumns; ++column) copy(column, column);
-      } else if (columns >> lane_id() & 1) {
-        copy(row_in_piece(columns, lane_id()), lane_id());
-      }
-      // Only the epilogue needs the RMS, so it is summed while the last piece is being copied.
-      if (needs_rms && left == chunk) norm::measure(stager.step);
-    });
-  }
-}
-
-MK_DEVICE unsigned group_of(unsigned columns, int group) {
-  return columns >> group * kGroupColumns & 0xff;
-}
-
-using TileSums = float4[kTilePairs][kGroups];
-
-template <class Format, int kBlocks>
-MK_DEVICE void load_inputs(Consumer& consumer, uint4 (&inputs)[kGroups][kBlocks],
-                           unsigned columns) {
-  const Piece piece = consumer.take_piece();
-#pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    if (kGroups > 1 && group_of(columns, group) == 0) continue;
-    const int column = kColumns > 1 ? group * kGroupColumns + Format::column_of_lane() : 0;
-    const char* row =
-        columns >> column & 1 ? piece.row(row_in_piece(columns, column)) : shared().zeros;
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i)
-      inputs[group][i] = Format::load_block(reinterpret_cast<const bf16*>(row) +
-                                            consumer.warp * kBlock + i * kBlockStride);
-  }
-}
-
-// `factor` turns the scale of a row into what its sums are multiplied by.
-template <class Factor>
-MK_DEVICE void scale_rows(TileSums& sums, const Job& job, int pairs, Factor factor) {
-#pragma unroll
-  for (int pair = 0; pair < kTilePairs; ++pair) {
-    if (pair >= pairs) break;
-    const float upper = factor(job.row_scales[2 * pair][lane_id() / 4]),
-                lower = factor(job.row_scales[2 * pair + 1][lane_id() / 4]);
-#pragma unroll
-    for (float4& sum : sums[pair])
-      sum = {sum.x * upper, sum.y * upper, sum.z * lower, sum.w * lower};
-  }
-}
-
-// The warp has `kBlocks` blocks of each chunk.
-template <class Format, int kBlocks>
+template <class Format>
 MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
-  const Job& job = consumer.job();
-  const unsigned kept_columns = columns_of(job);
-  const int kept_chunk = job.product.weights.chunk, tiles = job.product.tiles;
-  // 32 columns leave no register for two of those, so that build reads them anew for each chunk.
-  const auto columns = [&] { return kColumns < 32 ? kept_columns : columns_of(job); };
-  const auto chunk = [&] { return kColumns < 32 ? kept_chunk : job.product.weights.chunk; };
-  int left = job.product.weights.depth;
+  const int tiles = consumer.job().product.tiles, warp = consumer.warp;
+  Chunks chunks(consumer.job());
+  InputReader<Format> reader;
+  Format weights(consumer, chunks.is_second(warp));
 #pragma unroll 1
   do {
-    uint4 inputs[kGroups][kBlocks ? kBlocks : 1] = {};
-    load_inputs<Format>(consumer, inputs, columns());
-#pragma unroll
+    const bool has_share = Format::has_share(chunks, warp), is_last = chunks.is_last();
+    reader.read(consumer, chunks, has_share);
+#pragma unroll Format::kUnrolledPairs
     for (int pair = 0; pair < kTilePairs; ++pair) {
       if (pair > 0 && 2 * pair >= tiles) break;
-      const Format weights(consumer, 2 * pair + 1 == tiles);
-      const auto release = [&] {
-        weights.release(consumer);
-        if (pair == 0) consumer.release_piece(__popc(columns()));
-      };
-      // Groups without a column multiply zeros. That is quicker than branching around them.
-      const auto use = [&](int block, int half, uint4 operand) {
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) {
-          const uint4 both = inputs[group][block];
-          ptx::mma(sums[pair][group], operand,
-                   half ? uint2{both.z, both.w} : uint2{both.x, both.y});
-        }
-      };
-      if constexpr (kBlocks == 0)
-        release();
-      else
-        weights.template for_each_operand<kBlocks>(consumer.warp, release, use);
+      const Turn turn{pair, 2 * pair + 1 == tiles, is_last && 2 * pair + 2 >= tiles, has_share};
+      weights.multiply_pair(consumer, sums, reader.inputs, turn);
     }
-  } while ((left -= chunk()) > 0);
+  } while (chunks.advance());
 }
 
 // Branches among the products would cost more than the products. So the loop is built once for each
-// number of blocks that the model's matrices can give a warp.
-template <class Format, int kBlocks = kMaxChunk / kBlockStride>
-MK_DEVICE void multiply_blocks(Consumer& consumer, TileSums& sums, int blocks) {
-  constexpr unsigned kCounts = Format::kValueBytes == 1 ? kFp8BlockCounts : kBf16BlockCounts;
-  constexpr bool kOccurs = kCounts >> kBlocks & 1, kHasFewer = kCounts % (1 << kBlocks);
+// number of blocks that the model's BF16 matrices can give a warp.
+template <int kBlocks = kMaxChunk / kBlockStride>
+MK_DEVICE void multiply_bf16(Consumer& consumer, TileSums& sums) {
+  constexpr bool kOccurs = kBf16BlockCounts >> kBlocks & 1,
+                 kHasFewer = kBf16BlockCounts % (1 << kBlocks);
+  const int last_block = (kBlocks - 1) * kBlockStride + consumer.warp * kBlock;
   if constexpr (kOccurs)
-    if (!kHasFewer || blocks == kBlocks) return multiply<Format, kBlocks>(consumer, sums);
-  if constexpr (kHasFewer) multiply_blocks<Format, kBlocks - 1>(consumer, sums, blocks);
-}
-
-// With `carried`, the sums hold other experts' terms, and there are no registers for a second set.
-// So they are divided by these rows' scales before the products, and multiplied by them afterwards.
-template <class Format>
-MK_DEVICE void accumulate(Consumer& consumer, TileSums& sums, bool carried) {
-  constexpr int kOwnedPairs = (kOwnedRows / kTileRows + 1) / 2;
-  const Job& job = consumer.job();
-  const bool carries = job.carries;
-  const int blocks =
-      (unsigned(job.product.weights.chunk) / kBlock + kConsumerWarps - 1 - consumer.warp) /
-      kConsumerWarps;
-  if constexpr (Format::kScales == Scales::kOfRows)
-    if (carried)
-      scale_rows(sums, job, kOwnedPairs,
-                 [](float scale) { return ptx::reciprocal(scale) * (1 / Format::kGain); });
-  multiply_blocks<Format>(consumer, sums, blocks);
-  if constexpr (Format::kScales == Scales::kOfRows)
-    scale_rows(sums, job, carries ? kOwnedPairs : kTilePairs,
-               [](float scale) { return scale * Format::kGain; });
+    if (!kHasFewer || last_block < consumer.job().product.weights.chunk)
+      return multiply<Bf16<kBlocks>>(consumer, sums);
+  if constexpr (kHasFewer) multiply_bf16<kBlocks - 1>(consumer, sums);
 }
 
 // Adds the warps' sums for the first group of columns, and hands warp w the group's column w.
@@ -259,17 +139,15 @@ template <class Epilogue>
 MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
   static_assert(kGroupColumns == kConsumerWarps);
   TileSums sums = {};
-  unsigned columns = 0;
-  for (bool carried = false;; carried = true, consumer.next_job()) {
-    const bool carries = kExperts > 1 && consumer.job().carries;
-    columns |= columns_of(consumer.job());
+  for (;; consumer.next_job()) {
     if (is_fp8(consumer.job().product.weights))
-      accumulate<Quantised>(consumer, sums, carried);
+      multiply<Fp8>(consumer, sums);
     else
-      accumulate<Bf16>(consumer, sums, carried);
-    if (!carries) break;
+      multiply_bf16(consumer, sums);
+    if (!kHasSharedExpert || !consumer.job().carries) break;
   }
   const Job& job = consumer.job();
+  const unsigned columns = kColumns > 1 ? job.columns : 1;
   const bool has_rows = lane_id() < job.product.tiles * kTileRows / 2;
 #pragma unroll 1
   for (int group = 0; group < kGroups; ++group, drop_first_group(sums)) {

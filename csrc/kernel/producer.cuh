@@ -10,15 +10,16 @@ namespace mk {
 
 struct Producer {
   // More bytes in flight delay every hand-off between SMs, and fewer leave bandwidth unused.
-  static constexpr int kBytesInFlight = 60 * 1024, kBytesInFlightWhenAhead = 41 * 1024;
-  // Prefetching this many lines in this many cycles takes nearly an SM's share of the bandwidth.
-  static constexpr int kPrefetchLines = 32, kPrefetchCycles = 425;
+  static constexpr int kBytesInFlight = (kExperts > 1 ? 60 : 66) * 1024,
+                       kBytesInFlightWhenAhead = 41 * 1024;
+  // Prefetching a line in this many cycles takes nearly an SM's share of the bandwidth.
+  static constexpr int kPrefetchCycles = 13;
 
   const Step& step;
   const TensorMaps& maps;
   Cursor<kSlots> next;
   Budget<kSlots> in_flight;
-  Range upcoming_lines{};  // of the weights, to prefetch while the ring is full
+  AlternateRows upcoming{};  // to prefetch
   uint64_t ring_full_cycles = 0;
 
   struct Nothing {
@@ -33,7 +34,7 @@ struct Producer {
                     shared().slot_full);
     const bool timed = kTimeline && ring_is_full();
     if (timed) ring_full_cycles -= timeline::now();
-    if (kPrefetches) prefetch_while_full();
+    if (kPrefetches && kExperts == 1) prefetch_while([&] { return ring_is_full(); });
     next.await_freed(shared().slot_free);
     if (timed) ring_full_cycles += timeline::now();
     beside(next.index, shared().slot_full[next.index]);
@@ -51,25 +52,38 @@ struct Producer {
   }
 
   // Lanes may test the barrier at different moments. The vote gives them all the same answer.
+  template <int kLength>
+  static MK_DEVICE bool has_passed(Barrier* barriers, Cursor<kLength> at) {
+    return __ballot_sync(kWholeWarp, ptx::test(barriers[at.index], at.parity));
+  }
+
   static MK_DEVICE bool is_freed(Cursor<kSlots> slot) {
-    return __ballot_sync(kWholeWarp, ptx::test(shared().slot_free[slot.index], slot.parity));
+    return has_passed(shared().slot_free, slot);
   }
 
   MK_DEVICE bool ring_is_full() const { return !is_freed(next.back(kSlots)); }
 
   // In a narrow batch, a half-full ring means that the consumers are waiting for a hand-off.
-  MK_DEVICE bool is_ahead() const { return kColumns <= 2 && !is_freed(next.back(kSlots / 2)); }
+  MK_DEVICE bool is_ahead() const {
+    return kColumns <= (kExperts > 1 ? 4 : 2) && !is_freed(next.back(kSlots / 2));
+  }
 
-  MK_DEVICE void prefetch_while_full() {
-    if (upcoming_lines.count == 0) return;
-    for (unsigned last = clock64(); upcoming_lines.count > 0 && ring_is_full();) {
+  // With experts, it is the routing that the producer waits for, and not a free slot.
+  MK_DEVICE void prefetch_until_planned(Cursor<kJobs> job) {
+    if (kPrefetches && kExperts > 1)
+      prefetch_while([&] { return !has_passed(shared().job_planned, job); });
+  }
+
+  template <class Condition>
+  MK_DEVICE void prefetch_while(Condition is_stalled) {
+    for (unsigned last = clock64(); upcoming.count > 0 && is_stalled();) {
       const unsigned now = clock64();
-      if (!__ballot_sync(kWholeWarp, now - last >= kPrefetchCycles)) continue;
+      if (!__ballot_sync(kWholeWarp, now - last >= upcoming.row_lines * kPrefetchCycles)) continue;
       last = now;
-      const int lines = min(upcoming_lines.count, kPrefetchLines);
-      const bf16* from = step.weights_base + int64_t(upcoming_lines.first) * kLineValues;
-      if (ptx::elect_one()) ptx::prefetch(from, lines * kLineBytes);
-      upcoming_lines = {upcoming_lines.first + lines, upcoming_lines.count - lines};
+      const int64_t line = upcoming.end_line -= 2 * upcoming.row_lines;
+      if (ptx::elect_one())
+        ptx::prefetch(step.weights_base + line * kLineValues, upcoming.row_lines * kLineBytes);
+      --upcoming.count;
     }
   }
 };

@@ -17,6 +17,15 @@ namespace ptx {
 
 MK_DEVICE unsigned address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
+// A block's shared memory starts behind the 1 KiB that the system keeps. As a constant, that
+// address need not be worked out from the block's rank in its cluster again and again.
+MK_DEVICE char* shared_memory() { return static_cast<char*>(__cvta_shared_to_generic(1024)); }
+
+MK_DEVICE void check_shared_memory() {
+  extern __shared__ char start[];
+  if (address(start) != address(shared_memory())) __trap();
+}
+
 MK_DEVICE uint64_t nanoseconds() {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -113,6 +122,17 @@ MK_DEVICE void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
+// These two are called by all of four adjacent warps, and set each thread's number of registers.
+template <int kRegisters>
+MK_DEVICE void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+MK_DEVICE void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
 // Counters in global memory.
 
 MK_DEVICE unsigned load_acquire(const unsigned* counter) {
@@ -149,15 +169,7 @@ MK_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed)
       : "memory");
 }
 
-// These two are for one lane. They hold the barrier's phase open until the bytes have landed.
-MK_DEVICE void copy_16_bytes(void* to, const void* from, Barrier& landed) {
-  asm volatile(
-      "cp.async.cg.shared.global [%0], [%1], 16; cp.async.mbarrier.arrive.shared::cta.b64 [%2];" ::
-          "r"(address(to)),
-      "l"(from), "r"(address(&landed))
-      : "memory");
-}
-
+// For one lane. It holds the barrier's phase open until the bytes have landed.
 MK_DEVICE void copy_4_bytes(void* to, const void* from, Barrier& landed) {
   asm volatile(
       "cp.async.ca.shared.global [%0], [%1], 4; cp.async.mbarrier.arrive.shared::cta.b64 [%2];" ::
@@ -210,13 +222,6 @@ MK_DEVICE uint2 shift_fp8_to_bf16(unsigned four) {
     return pair << 4 & 0x87f087f0;
   };
   return {widen(0x9180), widen(0xb3a2)};
-}
-
-// Of two pairs. It keeps subnormal values, which `shift_fp8_to_bf16` makes.
-MK_DEVICE unsigned multiply_bf16(unsigned a, unsigned b) {
-  unsigned products;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(products) : "r"(a), "r"(b));
-  return products;
 }
 
 MK_DEVICE uint2 widen_fp8_to_fp16(unsigned four) {

@@ -11,31 +11,31 @@ struct Planner {
   unsigned active;  // a bit for each live column
   int task_index = 0;
   Task task{};
-  Layer layer{};
-  int routed = kNoCounter;  // identifies the routing now in shared memory, by its counter
+  const Layer& layer = shared().layer;
+  Cursor<1> routings;
   int used_experts = 0;
   Cursor<kJobs> next;
   timeline::FirstTime<Event::kPlanned> planned;
 
-  // `describe` fills in the job, on one lane. `word` is each lane's own.
+  // `describe` fills in the job, on every lane. `word` is each lane's own.
   template <class Describe>
   MK_DEVICE void emit(bool ends_task, unsigned word, Describe describe) {
     next.await_freed(shared().job_free);
     Job& job = shared().jobs[next.index];
     job.words[lane_id()] = word;
-    if (lane_id() == 0) {
-      job.op = task.op;
-      job.task = task_index;
-      job.input = task.input;
-      job.signal = ends_task ? task.signal : kNoCounter;
-      job.columns = active;
-      job.carries = false;
-      describe(job);
-    }
+    job.op = task.op;
+    job.task = task_index;
+    job.layer = task.layer;
+    job.input = task.input;
+    job.signal = ends_task ? task.signal : kNoCounter;
+    job.columns = active;
+    job.carries = false;
+    job.router_layer = kNoLayer;
+    __syncwarp();
+    describe(job);
     if constexpr (kBiases) load_biases(job);
     planned.stamp(step, task_index);
     warp_arrive(shared().job_planned[next.index]);
-    if (kRowScales) fetch_scales(job, shared().job_scaled[next.index]);
     next.advance();
   }
 
@@ -48,13 +48,13 @@ struct Planner {
     job.words[32 + lane_id()] = has_bias ? load_pair(biases + job.tile_rows[tile] + row) : 0;
   }
 
-  // Only the consumers wait for these. Two lanes copy the scales of each tile.
-  static MK_DEVICE void fetch_scales(Job& job, Barrier& landed) {
-    const int tile = lane_id() / 2, row = lane_id() % 2 * kTileRows / 2;
-    if (is_product(job.op) && is_fp8(job.product.weights) && tile < job.product.tiles)
-      ptx::copy_16_bytes(job.row_scales[tile] + row,
-                         job.product.weights.scales + job.tile_rows[tile] + row, landed);
-    warp_arrive(landed);
+  MK_DEVICE void load_layer() const {
+    static_assert(sizeof(Layer) <= 32 * sizeof(uint2));
+    __syncwarp();
+    if (lane_id() < sizeof(Layer) / sizeof(uint2))
+      reinterpret_cast<uint2*>(&shared().layer)[lane_id()] =
+          __ldg(reinterpret_cast<const uint2*>(step.layers + task.layer) + lane_id());
+    __syncwarp();
   }
 
   // Lane r gets the number of row r's live columns.
@@ -89,12 +89,21 @@ struct Stager {
   Cursor<kPieces> next;
   Budget<kPieces> staged;
   int next_row = 0;
+  const Job* unready = nullptr;  // whose input is still to be awaited
+  timeline::FirstTime<Event::kReady> ready;
 
-  // `copy` runs on every lane, and starts copies of `bytes` in all.
+  // `copy` runs on every lane, and starts copies of `bytes` in all. The wait for the input comes
+  // last, so that the addresses are at hand when it ends.
   template <class Copy>
   MK_DEVICE void stage(int rows, int bytes, Copy copy) {
     staged.spend(next.index, rows, kStageRows, shared().piece_free);
     Barrier& landed = shared().piece_full[next.index];
+    if (unready) {
+      await(step, unready->input, unready->task);
+      ptx::fence_global_for_copy_engine();
+      ready.stamp(step, unready->task);
+      unready = nullptr;
+    }
     copy(Piece{next_row}, landed);
     __syncwarp();
     if (lane_id() == 0) ptx::arrive_expecting(landed, bytes);
@@ -125,9 +134,7 @@ struct Consumer {
 
   MK_DEVICE const Job& job() const { return shared().jobs[jobs.index]; }
 
-  MK_DEVICE void await_job() const {
-    jobs.await_filled(kRowScales ? shared().job_scaled : shared().job_planned);
-  }
+  MK_DEVICE void await_job() const { jobs.await_filled(shared().job_planned); }
 
   MK_DEVICE void next_job() {
     if (warp_id() == 0) timeline::stamp(step, job().task, Event::kComputed);
@@ -142,7 +149,7 @@ struct Consumer {
     return {next_row};
   }
 
-  // Follows `release_slots`, whose fence covers the reads of the piece too.
+  // Follows `finish_reads`.
   MK_DEVICE void release_piece(int rows) {
     if (lane_id() == 0) ptx::arrive(shared().piece_free[pieces.index]);
     next_row += rows;
@@ -162,12 +169,16 @@ struct Consumer {
     return slot;
   }
 
-  // The two may be the same slot.
-  MK_DEVICE void release_slots(Slot first, Slot second) {
-    // Reads of the slot can be queued behind a slow global access. Without the fence, the arrival
-    // could overtake them, and the next copy would overwrite the slot before they ran.
+  // Reads of shared memory can be queued behind a slow global access. Without this, a release could
+  // overtake them, and the next copy would overwrite a slot or a piece before they ran.
+  MK_DEVICE void finish_reads() const {
     ptx::fence_shared_for_copy_engine();
     __syncwarp();
+  }
+
+  // The two may be the same slot.
+  MK_DEVICE void release_slots(Slot first, Slot second) const {
+    finish_reads();
     if (lane_id() == 0) ptx::arrive(shared().slot_free[first.index]);
     if (lane_id() == 0 && second.index != first.index)
       ptx::arrive(shared().slot_free[second.index]);

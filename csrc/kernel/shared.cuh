@@ -12,12 +12,12 @@ constexpr int kConsumerWarps = 8;
 enum Role { kPlanner = kConsumerWarps, kProducer, kStager, kStorer, kWarps };
 
 constexpr int kSlotBytes = kTileRows * kMaxChunk * sizeof(bf16);
-constexpr int kChunkLines = kMaxChunk / 128;  // in FP8
 // The padding spreads any 8 successive rows of the staging area over all banks.
 constexpr int kRowBytes = kMaxChunk * sizeof(bf16) + 16;
 
 constexpr int kGroupColumns = 8;
 constexpr int kGroups = (kColumns + kGroupColumns - 1) / kGroupColumns;
+constexpr int kExpertsInLanes = (kExperts + 31) / 32 * 32;
 constexpr int kMostSlots = 14;
 constexpr int kJobs = 16;
 constexpr int kPieces = 16;
@@ -30,41 +30,41 @@ constexpr int kStageRows =
 // Everything but the ring, which takes what is left.
 struct Workspace {
   alignas(128) char stage[kStageRows][kRowBytes];
-  char zeros[kColumns > 1 ? kRowBytes : 16];  // stands in for a column that is not in a job
+  char zeros[kRowBytes];  // stands in for a column that is not in a job
   float warp_sums[kConsumerWarps][kColumns < kGroupColumns ? kColumns : kGroupColumns]
                  [kMaxTiles * kTileRows + 4];
-  uint4 router[kOwnedRows / kTileRows][(kRouterRows + 31) / 32 * 32];
+  uint4 router[kOwnedRows / kTileRows][kRouterRows];
   float4 peaks_and_masses[kConsumerWarps][4];  // of each pair of query heads
   float2 residual[kColumns][kOwnedRows / 2];
+  alignas(16) float2 normed[kExperts > 1 ? kColumns : 1][kOwnedRows / 2];  // the router's input
   float inverse_rms[kColumns];
   int position[kColumns];
   float rope_frequencies[kTurnedPairs];
 
-  // The planner's record of the current layer's routing.
-  unsigned choices[kTopK][kColumns];
-  struct {
-    int expert;
-    unsigned columns;
-  } used[kMaxUsedExperts];
+  Layer layer;  // the planner's
+
+  // The current layer's routing.
+  unsigned choices[kColumns][kTopK];
+  unsigned takers[kExpertsInLanes];  // a bit for each column that chose the expert
+  alignas(8) UsedExpert used[kMaxUsedExperts];
 
   Job jobs[kJobs];
-  Barrier job_planned[kJobs], job_scaled[kJobs], job_computed[kJobs], job_free[kJobs];
+  Barrier job_planned[kJobs], job_computed[kJobs], job_free[kJobs];
+  int piece_chunks[kPieces];  // of a product's inputs
+  Barrier routed;
   Barrier piece_full[kPieces], piece_free[kPieces];
   Barrier slot_full[kMostSlots], slot_free[kMostSlots];
 
   Fault* faults;
   int timeout_ticks;
 
-  float2 block_scales[kBlockScales ? kMostSlots : 1][kChunkLines];  // of a slot's two tiles
-  float shared_gates[kHasSharedExpert ? kColumns : 1];  // the planner's, without their 1 / rms
+  alignas(8) float scales[kHasFp8 ? kMostSlots : 1][32];  // of the FP8 weights in each slot
 };
 
 constexpr int kSlots = (kSharedBytes - sizeof(Workspace)) / kSlotBytes;
 static_assert(kSlots >= 4 && kSlots <= kMostSlots);
 
-extern __shared__ __align__(1024) char shared_bytes[];
-
-MK_DEVICE char* ring_slot(int index) { return shared_bytes + index * kSlotBytes; }
+MK_DEVICE char* ring_slot(int index) { return ptx::shared_memory() + index * kSlotBytes; }
 MK_DEVICE Workspace& shared() { return *reinterpret_cast<Workspace*>(ring_slot(kSlots)); }
 
 }  // namespace mk

@@ -1,4 +1,4 @@
-// Every wait in the kernel. Each is bounded, and says what it waited for before it traps.
+// Every wait in the kernel. One that lasts too long says what it waited for, and traps.
 #pragma once
 
 #include "kernel/shared.cuh"
@@ -31,9 +31,13 @@ struct Timeout {
   }
 };
 
+// It needs no timeout, since a warp that is stuck here stalls the storer too.
 MK_DEVICE void await(Barrier& barrier, int parity) {
-  if (__builtin_expect(ptx::try_wait(barrier, parity), true)) return;
-  // A stuck counter stalls these barriers too. The longer timeout lets the counter report first.
+  while (!ptx::try_wait(barrier, parity)) continue;
+}
+
+// The storer's wait. Its timeout is the longer one, so that a stuck counter reports first.
+MK_DEVICE void watch(Barrier& barrier, int parity) {
   for (Timeout timeout{8 * shared().timeout_ticks}; !ptx::try_wait(barrier, parity);)
     if (timeout.has_run_out()) give_up(-1, kNoCounter, 0, 0);
 }

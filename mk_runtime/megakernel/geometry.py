@@ -18,14 +18,14 @@ from mk_runtime.models.spec import (
 from mk_runtime.sizes import MAX_COLUMNS, ceil_div
 
 TILE_ROWS = 8
-MAX_TILES = 6
+MAX_TILES = 8
 """The most tiles whose sums a consumer keeps in registers."""
 LINE_BYTES = 128
 """Weights and KV are copied in whole lines."""
 MAX_CHUNK = 1024
 """The most values of each of a tile's rows that fit a ring slot."""
-SLICE_VALUES = 32
-MAX_SPLITS = 36
+SLICE_VALUES = 16
+MAX_SPLITS = 66
 """The most attention partials of one column that a warp merges in one round trip."""
 STATE_SIZE = 128
 """Of a recurrent head's keys and values."""
@@ -112,6 +112,11 @@ class Geometry:
         return self.expert_count + self.has_shared_expert
 
     @property
+    def router_sums(self) -> int:
+        """Room for one column's logits in all layers. A line has four each of four layers."""
+        return 16 * ceil_div(len(self.spec.layers), 4) * ceil_div(self.router_rows, 4)
+
+    @property
     def top_k(self) -> int:
         return self.experts.top_k if self.experts else 1
 
@@ -171,9 +176,10 @@ class Geometry:
         each = sum(self.attention.projections) // self.attention.kv_heads // TILE_ROWS
         return range(kv_head * each, (kv_head + 1) * each)
 
-    def prefetches(self, columns: int) -> bool:
-        """Prefetching pays for a narrow batch of a dense model, whose ring fills in attention."""
-        return self.experts is None and self.spec.block == "sequential" and columns <= 2
+    @property
+    def prefetches(self) -> bool:
+        """In a parallel block, the branches already hide each other's hand-offs."""
+        return self.spec.block == "sequential"
 
     @property
     def slices_per_kv_head(self) -> int:

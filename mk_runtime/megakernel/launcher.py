@@ -18,7 +18,6 @@ from mk_runtime.megakernel.state import StepState
 from mk_runtime.megakernel.tables import WeightTables, pointer, task_table
 from mk_runtime.megakernel.tasks import Schedule
 from mk_runtime.models.weights import Weights
-from mk_runtime.sizes import ceil_div
 
 _CYCLES_A_SECOND = 2_000_000_000
 _Launch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_int] * 2, ctypes.c_void_p)
@@ -75,14 +74,13 @@ class Launcher:
         has_biases = operands.geometry.spec.has_biases
         self._biases = self._weights.biases().to(device) if has_biases else None
         self._layers = self._weights.layers(operands.pools).to(device)
-        self._shared_experts = self._weights.shared_experts().to(device)
         journals = operands.journals
         self._delta_nets = self._weights.delta_nets(journals).to(device) if journals else None
-        spec, frequencies = operands.pools.spec, operands.geometry.rope.inverse_frequencies
+        frequencies = operands.geometry.rope.inverse_frequencies
         self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
         self._counter_words = len(schedule.counters) * layout.COUNTER_STRIDE
-        router_sums = len(spec.layers) * schedule.columns * operands.geometry.router_rows
-        bank_words = self._counter_words + 4 * ceil_div(router_sums, 2)
+        router_sums = schedule.columns * operands.geometry.router_sums
+        bank_words = self._counter_words + 2 * router_sums
         self._banks = torch.zeros((2, bank_words), dtype=torch.int32, device=device)
         stamps = (schedule.sms, self._tasks.shape[1] + 1, len(layout.Event)) if timeline else (0,)
         self.stamps = torch.zeros(stamps, dtype=torch.int64, device=device)
@@ -128,7 +126,6 @@ class Launcher:
             "bank": self._banks[0],
             "next_bank": self._banks[1],
             "layers": self._layers,
-            "shared_experts": self._shared_experts,
             "delta_nets": self._delta_nets,
             "seats": operands.journals.seats if operands.journals else None,
             "biases": self._biases,

@@ -48,10 +48,10 @@ _STRUCTS = {
     "Pool": "char* base; int rows",
     "Layer": """
         const bf16* norm; const bf16* qk_norm; const bf16* mlp_norm; const bf16* router;
-        const float* kv_scales;
+        const bf16* shared_gate; const float* kv_scales;
         Matrix qkv; Matrix attention_out; Matrix gate_up; Matrix down;
+        Matrix shared_gate_up; Matrix shared_down;
         int rotary; int window; int group; int key_row; int value_row""",
-    "SharedExpert": "const bf16* gate; Matrix gate_up; Matrix down",
     "DeltaNetLayer": """
         const bf16* convolution; const bf16* head_norm; const float* step_bias;
         const float* log_rate; float* states; char* journals; Matrix step_and_beta""",
@@ -68,7 +68,7 @@ _STRUCTS = {
         const bool* allowed_experts; int* chosen_experts; int64_t* expert_usage;
         int64_t* timeline; Fault* faults; int timeout_ticks;
         const bf16* inputs; const bf16* const* biases; Matrix projection;
-        const SharedExpert* shared_experts; const DeltaNetLayer* delta_nets; const Seat* seats""",
+        const DeltaNetLayer* delta_nets; const Seat* seats""",
 }
 
 
@@ -84,7 +84,7 @@ def _structure(struct: str) -> type[ctypes.Structure]:
     return cast(type[ctypes.Structure], _TYPES[struct])
 
 
-Fault, Matrix, Pool, Layer, SharedExpert, DeltaNetLayer, Seat, Step = map(_structure, _STRUCTS)
+Fault, Matrix, Pool, Layer, DeltaNetLayer, Seat, Step = map(_structure, _STRUCTS)
 
 
 def task_words(task: Task) -> list[int]:
@@ -112,15 +112,15 @@ def header(geometry: Geometry, columns: int, timeline: bool) -> str:
     return "\n".join([*lines, "}", ""])
 
 
-def _block_counts(geometry: Geometry, value_bytes: int) -> int:
-    """Bit n is set if some matrix gives a warp n blocks of a chunk."""
-    chunks = (rows.chunk for rows in geometry.row_formats if rows.value_bytes == value_bytes)
-    return sum({1 << whole(chunk / 256) for chunk in chunks for whole in (math.floor, math.ceil)})
+def _block_counts(geometry: Geometry) -> int:
+    """Bit n is set if some BF16 matrix gives a warp n blocks of a chunk."""
+    chunks = (rows.chunk for rows in geometry.row_formats if rows.value_bytes == 2)
+    counts = {whole(chunk / 256) for chunk in chunks for whole in (math.floor, math.ceil)}
+    return sum(1 << count for count in counts - {0})
 
 
 def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, int | float]:
     spec, mixer, experts = geometry.spec, geometry.attention, geometry.experts
-    routed = min(geometry.expert_count, columns * geometry.top_k)
     return {
         "Hidden": spec.hidden_size,
         "Vocab": spec.vocab_size,
@@ -139,6 +139,7 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "Experts": geometry.expert_count,
         "TopK": geometry.top_k,
         "HasSharedExpert": geometry.has_shared_expert,
+        "HasNarrowExperts": experts is not None and 2 * experts.width <= MAX_CHUNK,
         "RouterRows": geometry.router_rows,
         "Softmax": experts is not None and experts.scoring == "softmax",
         "Renormalise": experts is not None and experts.renormalise,
@@ -160,10 +161,10 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "LogitScale": float(spec.logit_scale),
         "ScoreScale": math.log2(math.e) / math.sqrt(mixer.head_size),
         "Columns": columns,
-        "Prefetches": geometry.prefetches(columns),
+        "Prefetches": geometry.prefetches,
         "MaxPositions": min(geometry.positions, columns),
         "MaxColumns": MAX_COLUMNS,
-        "MaxUsedExperts": routed + geometry.has_shared_expert,
+        "MaxUsedExperts": min(geometry.expert_count, columns * geometry.top_k),
         "SharedBytes": geometry.shared_bytes,
         "SquaresStride": geometry.squares_stride,
         "OwnedRows": geometry.owned_tiles * TILE_ROWS,
@@ -171,8 +172,7 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "TileRows": TILE_ROWS,
         "LineValues": LINE_BYTES // 2,
         "MaxChunk": MAX_CHUNK,
-        "Bf16BlockCounts": _block_counts(geometry, value_bytes=2),
-        "Fp8BlockCounts": _block_counts(geometry, value_bytes=1),
+        "Bf16BlockCounts": _block_counts(geometry),
         "WeightMaps": len(geometry.row_formats),
         "MaxTiles": MAX_TILES,
         "SliceValues": SLICE_VALUES,

@@ -21,8 +21,6 @@ def build_schedule(geometry: Geometry, columns: int) -> Schedule:
         builder.parallel_block if geometry.spec.block == "parallel" else builder.sequential_block
     )
     for layer in range(len(geometry.spec.layers)):
-        if geometry.prefetches(columns):
-            builder.on_owners(Task(Op.PREFETCH, layer))
         residual = block(layer, residual)
     vocab_tiles = range(geometry.spec.vocab_size // TILE_ROWS)
     builder.spread(Task(Op.HEAD, input=residual), vocab_tiles, range(geometry.sms))
@@ -84,16 +82,31 @@ class _Builder:
             attended = self.delta_net(layer, residual)
         else:
             attended = self.combine(layer, self.attention_by_head(layer, residual))
+        # No expert is known yet, so their wait goes to the next layer's weights.
+        is_dense = not isinstance(self.geometry.spec.layers[layer].mlp, ExpertMlp)
+        self.prefetch(*((Op.GATE_UP, layer) if is_dense else (Op.QKV, layer + 1)))
         published = self.counter(f"layer {layer} residual after attention")
         self.on_owners(Task(Op.ATTENTION_OUT, layer, input=attended, signal=published))
         gate_up = self.gate_up(layer, self.full(published))
         activations = self.counter(f"layer {layer} gate and up")
         self.on_every_sm(gate_up._replace(signal=activations), 0, 1)
+        if is_dense:
+            self.prefetch(Op.QKV, layer + 1)
         return self.down(gate_up, self.full(activations))
 
+    def prefetch(self, op: Op, layer: int) -> None:
+        """Each SM takes about the rows that it will multiply. Of `gate_up`, those of the gate."""
+        if layer < len(layers := self.geometry.spec.layers):
+            own = layers[layer]
+            rows = sum(own.mixer.projections) if op == Op.QKV else own.mlp.width
+            task = Task(Op.PREFETCH, layer, parts=op)
+            self.spread(task, range(rows // TILE_ROWS), range(self.geometry.sms))
+
     def gate_up(self, layer: int, residual: Wait) -> Task:
-        has_experts = isinstance(self.geometry.spec.layers[layer].mlp, ExpertMlp)
-        return Task(Op.GATE_UP, layer, input=residual, routing=residual if has_experts else Wait())
+        """Places any choice of experts, and returns the task that is to follow it."""
+        if isinstance(self.geometry.spec.layers[layer].mlp, ExpertMlp):
+            self.on_every_sm(Task(Op.TOP_K, layer, input=residual), 0, 1)
+        return Task(Op.GATE_UP, layer, input=residual)
 
     def down(self, gate_up: Task, activations: Wait) -> Wait:
         published = self.counter(f"layer {gate_up.layer} residual")

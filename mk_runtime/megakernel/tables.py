@@ -49,7 +49,9 @@ class WeightTables:
         matrices = self.head, self.projection, *in_layers, *steps
         self.base = min(each.values.data_ptr() for each in matrices)
 
-    def matrix(self, matrix: Matrix) -> ctypes.Structure:
+    def matrix(self, matrix: Matrix | None) -> ctypes.Structure:
+        if matrix is None:
+            return layout.Matrix()
         tensor = matrix.values
         line, misalignment = divmod((pointer(tensor) or 0) - self.base, LINE_BYTES)
         if misalignment or line + tensor.nbytes // LINE_BYTES > _MOST_LINES:
@@ -70,17 +72,6 @@ class WeightTables:
             return [each.bias.data_ptr() if isinstance(each, Biased) else 0 for each in matrices]
 
         return torch.tensor([*map(addresses, self._weights.layers)], dtype=torch.int64)
-
-    def shared_experts(self) -> Tensor:
-        """One entry a layer, which is zeros if it has none."""
-
-        def entry(own: LayerWeights) -> ctypes.Structure:
-            if own.shared_gate_up is None or own.shared_down is None:
-                return layout.SharedExpert()
-            matrices = map(self.matrix, (own.shared_gate_up, own.shared_down))
-            return layout.SharedExpert(pointer(own.shared_gate), *matrices)
-
-        return _table(map(entry, self._weights.layers))
 
     def delta_nets(self, journals: Journals) -> Tensor:
         """One entry a layer, which is zeros if it is not recurrent."""
@@ -107,11 +98,14 @@ class WeightTables:
                 qk_norm=pointer(own.qk_norm),
                 mlp_norm=pointer(own.mlp_norm),
                 router=pointer(own.router),
+                shared_gate=pointer(own.shared_gate),
                 kv_scales=pointer(own.kv_scales),
                 qkv=self.matrix(own.qkv),
                 attention_out=self.matrix(own.attention_out),
                 gate_up=self.matrix(own.gate_up),
                 down=self.matrix(own.down),
+                shared_gate_up=self.matrix(own.shared_gate_up),
+                shared_down=self.matrix(own.shared_down),
                 rotary=layer.mixer.rope is not None,
                 window=layer.mixer.window or 0,
                 group=group,

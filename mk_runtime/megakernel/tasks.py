@@ -10,6 +10,7 @@ NO_COUNTER = -1
 class Op(IntEnum):
     """What a task does. From QKV on, each is a matrix product."""
 
+    TOP_K = -2
     DELTA_NET = -1
     END = 0
     IDLE = 1
@@ -49,13 +50,7 @@ class Task(NamedTuple):
     tiles: int = 0
     parts: int = 0
     input: Wait = Wait()
-    routing: Wait = Wait()
-    """Until the router's logits are complete. Only the MLP tasks of an expert layer wait."""
     signal: int = NO_COUNTER
-
-    @property
-    def waits(self) -> list[Wait]:
-        return [wait for wait in (self.input, self.routing) if wait.counter != NO_COUNTER]
 
     @property
     def tile_range(self) -> range:

@@ -16,7 +16,6 @@
 #define __noinline__
 #define __launch_bounds__(...)
 #define __align__(bytes)
-#define shared_bytes (*block_memory)
 
 // clang-format off
 struct alignas(8) float2 { float x, y; };
@@ -32,6 +31,7 @@ template <class T> T __ldg(const T* at) { return *at; }
 template <class T> T __ldcg(const T* at) { return *at; }
 template <class T> void __stcg(T* at, std::type_identity_t<T> value) { *at = value; }
 template <class T> void atomicAdd(T* at, std::type_identity_t<T> amount) { *at += amount; }
+template <class T> void atomicOr(T* at, std::type_identity_t<T> bits) { *at |= bits; }
 // clang-format on
 
 inline int __popc(unsigned bits) { return std::popcount(bits); }
@@ -77,6 +77,12 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   unsigned votes = 0;
   for (int lane = 0; lane < 32; ++lane) votes |= unsigned(of(lane)) << lane;
   return votes;
+}
+inline unsigned __reduce_add_sync(unsigned, unsigned value) {
+  const auto of = emulator::exchange(value);
+  unsigned sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += of(lane);
+  return sum;
 }
 inline unsigned __reduce_max_sync(unsigned, unsigned value) {
   const auto of = emulator::exchange(value);

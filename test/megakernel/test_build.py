@@ -94,7 +94,7 @@ def assert_no_spills(libraries):
         ({"num_experts": 512}, "more than 256 experts"),
         ({"intermediate_size": 96}, "no multiple of 64"),
         ({"vocab_size": 262_145}, "no multiple of 8"),
-        ({"hidden_size": 8192}, "8192 on 132 SMs"),
+        ({"hidden_size": 9216}, "9216 on 132 SMs"),
     ],
 )
 def test_an_unsupported_shape_is_named(change, reason):

@@ -115,7 +115,9 @@ def test_a_missing_wait_is_caught(op):
 
 
 def test_routing_before_the_router_is_caught():
-    placed = tuple((sm, task._replace(routing=Wait())) for sm, task in SOUND.placed)
+    placed = tuple(
+        (sm, t._replace(input=Wait()) if t.op == Op.TOP_K else t) for sm, t in SOUND.placed
+    )
     with pytest.raises(ScheduleError, match="may read router logits"):
         check_schedule(replace(SOUND, placed=placed), GEOMETRY)
 

@@ -10,6 +10,10 @@ from support.kernel_rig import OTHERS, SMALL, SMALL_SEQUENTIAL
 LENGTHS = [700, 0, 60, 209, 5000, 149, 63, 1, 17]
 SMALL_DENSE = OTHERS["smollm2"] | {"vocab_size": 1000, "num_hidden_layers": 2}
 
+# Narrow experts share slots, wide ones take several, and a dense layer follows those with experts.
+NARROW_FP8 = SMALL_SEQUENTIAL | {"mlp_only_layers": [2]}
+WIDE_FP8 = NARROW_FP8 | {"moe_intermediate_size": 1152, "num_experts": 8}
+
 
 def emulated_bench(config, sms, sizes, **options):
     with emulated_gpu(sms, sizes):
@@ -29,6 +33,13 @@ def fp8_kv(request):
 @pytest.fixture(scope="module", params=[SMALL, SMALL_SEQUENTIAL], ids=["parallel", "sequential"])
 def drafting(request):
     yield from emulated_bench(request.param, sms=9, sizes=[2, 4, 8, 16], max_positions=8)
+
+
+@pytest.mark.parametrize("config", [NARROW_FP8, WIDE_FP8], ids=["narrow", "wide"])
+def test_fp8_experts_on_owners_of_eight_tiles(config):
+    for bench in emulated_bench(config, sms=6, sizes=[4]):
+        bench.assert_accurate([1], steps=1)
+        bench.assert_accurate([2, None, 6, 8], steps=1)
 
 
 @pytest.mark.parametrize("sequence", [1, 4, 6])

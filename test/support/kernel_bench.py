@@ -133,7 +133,7 @@ class Bench:
 
     def assert_nans_stay_in_their_column(self, sequences):
         """The second of three sequences gets a page of NaN keys, and so takes other experts."""
-        # All columns' sums pass through the scales of every FP8 expert in use, which rounds them.
+        # In FP8, narrow experts share slots in pairs, so other columns move the order of a sum.
         exact = not self.rig.spec.layers[-1].formats
         forced_layers = 0 if exact else None
         healthy = next(self.decode(sequences, 1, forced_layers))

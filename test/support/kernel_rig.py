@@ -237,8 +237,9 @@ class Rig:
             family = importlib.import_module(f"transformers.models.{name}")
             model_class = getattr(family, self.config["architectures"][0])
             values = {k: v for k, v in self.config.items() if k != "quantization_config"}
+            experts = "grouped_mm" if self.geometry.experts else "eager"
             config = model_class.config_class(
-                **copy.deepcopy(values), experts_implementation="eager"
+                **copy.deepcopy(values), experts_implementation=experts
             )
             with torch.device("meta"):
                 model = model_class(config)

@@ -4,9 +4,8 @@
 // Appending them races with the page's load, a data race in PTX's terms, on rows that nobody reads.
 #pragma once
 
-#include "kernel/ops/attention_splits.cuh"
+#include "kernel/ops/attention_merge.cuh"
 #include "kernel/ops/rope.cuh"
-#include "kernel/ops/softmax.cuh"
 
 namespace mk::attention {
 
@@ -130,22 +129,13 @@ MK_DEVICE kv::Page accumulate(Consumer& consumer, Softmax& softmax, Share share)
 
 MK_DEVICE void compute(Consumer& consumer) {
   const Share share(consumer.job().pages, consumer.warp);
-  const auto release = [&](kv::Page last) {
-    last.release(consumer);
-    consumer.release_piece(share.positions * kRowsOfHeads);
-  };
   for (Softmax softmax;; consumer.next_job()) {
     const kv::Page last = accumulate(consumer, softmax, share);
-    const Job& job = consumer.job();
-    if (job.carries) {
-      release(last);
-      continue;
-    }
-    const Merge merge(softmax, share, last);
-    release(last);
-    return merge.store(consumer.step, share,
-                       job.pages.partial * kQueryHeads + job.pages.kv_head * kGroup,
-                       kPartialsPerPosition * kQueryHeads, kFp8Kv ? job.kv.value_scale : 1.f);
+    const bool carries = consumer.job().carries;
+    if (!carries) merge(consumer, softmax, share, last);
+    last.release(consumer);
+    consumer.release_piece(share.positions * kRowsOfHeads);
+    if (!carries) return;
   }
 }
 

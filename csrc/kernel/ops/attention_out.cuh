@@ -10,19 +10,15 @@ MK_DEVICE void plan(Planner& planner) {
   const Task& task = planner.task;
   const Layer& layer = planner.layer;
   const auto next = kParallelBlocks ? norm::Publication{}
-                                    : norm::prepare(task, layer.mlp_norm, layer.router, task.layer);
-  static_assert(!(kHasSharedExpert && kParallelBlocks));
-  if (kHasSharedExpert && layer.router)
-    router::fetch_shared_gate(task, planner.step.shared_experts[task.layer].gate);
+                                    : norm::prepare(task, layer.mlp_norm, &layer, task.layer);
   planner.emit(true, next.word, [&](Job& job) {
     job.router_layer = next.router_layer;
     matmul::describe_owned(job, task, layer.attention_out, planner.step.attended);
   });
 }
 
-MK_DEVICE void finish(const Step& step, const Job& job, matmul::Sums sums) {
-  if (!kParallelBlocks)
-    return norm::add_and_publish(step, job, sums.column, sums.pair, sums.present);
+// For a parallel block. A sequential one ends as `down` does.
+MK_DEVICE void finish(matmul::Sums sums) {
   if (!sums.present) return;
   float2& residual = shared().residual[sums.column][lane_id()];
   residual = {residual.x + sums.pair.x, residual.y + sums.pair.y};

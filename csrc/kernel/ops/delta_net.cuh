@@ -4,27 +4,13 @@
 // sequences, laid end to end, are cut into equal parts.
 #pragma once
 
-#include "kernel/ops/delta_state.cuh"
+#include "kernel/ops/delta_rule.cuh"
 
 namespace mk::delta_net {
 
 // The projection's output has the channels, then the gates, then each head's step and its beta.
 constexpr int kGateRow = kChannels;
 static_assert(kStepRow == kGateRow + kValueHeads * kSize);
-constexpr float kLengthEps = 1e-6f;
-
-// One position's row of the staging area.
-struct Staged {
-  unsigned channels[kChannelPairs];  // the convolution replaces them
-  unsigned gates[kPartPairs];
-  alignas(16) float outputs[kSize];  // before their norm
-  bf16 steps[kValueHeads], betas[kValueHeads];
-
-  static MK_DEVICE Staged& of(Piece piece, int draft_index) {
-    return *reinterpret_cast<Staged*>(piece.row(draft_index));
-  }
-};
-static_assert(sizeof(Staged) <= kRowBytes && kMaxPositions <= kConsumerWarps);
 
 MK_DEVICE void plan(Planner& planner) {
   const Step& step = planner.step;
@@ -69,8 +55,7 @@ MK_DEVICE void stage(Stager& stager, const Job& job) {
       Staged& to = Staged::of(piece, i);
 #pragma unroll
       for (int part = 0; part < kParts; ++part)
-        ptx::copy_bulk(to.channels + part * kPartPairs, from + first_channel(head, part),
-                       kPartBytes, landed);
+        ptx::copy_bulk(to.channels[part], from + first_channel(head, part), kPartBytes, landed);
       ptx::copy_bulk(to.gates, from + kGateRow + head * kSize, kPartBytes, landed);
       ptx::copy_bulk(to.steps, from + kStepRow, kScalarBytes, landed);
     }
@@ -90,7 +75,7 @@ MK_DEVICE void convolve(Piece piece, int positions, uint4 taps, unsigned (&tail)
   for (int i = 0; i < kTail; ++i) __stcg(&journal.inputs[i][threadIdx.x], tail[i]);
 #pragma unroll 1
   for (int i = 0; i < positions; ++i) {
-    unsigned& staged = Staged::of(piece, i).channels[threadIdx.x];
+    unsigned& staged = Staged::of(piece, i).channels[own_part()][threadIdx.x % kPartPairs];
     const unsigned input = staged;
     const float2 a = unpack_bf16(tail[0]), b = unpack_bf16(tail[1]), c = unpack_bf16(tail[2]),
                  d = unpack_bf16(input);
@@ -102,32 +87,11 @@ MK_DEVICE void convolve(Piece piece, int positions, uint4 taps, unsigned (&tail)
   }
 }
 
-// The matrix decays, and then takes a step of size beta towards mapping the key to the value.
-MK_DEVICE void advance(State& state, const StateHead& head, Staged& staged, Journal& journal,
-                       int draft_index) {
+MK_DEVICE void find_rates(const StateHead& head, Staged& staged, float& noted_decay) {
   const float step = float(staged.steps[head.index]) + head.step_bias;
   const float softplus = fmaxf(step, 0) + log1pf(expf(-fabsf(step)));
-  const float decay = expf(-expf(head.log_rate) * softplus);
-  const float beta = sigmoid(float(staged.betas[head.index]));
-  const Vector key = Vector::of_pairs(staged.channels + kKey * kPartPairs);
-  const Vector query = Vector::of_pairs(staged.channels + kQuery * kPartPairs);
-  const float key_scale = rsqrtf(key.dot(key) + kLengthEps);
-  const float query_scale = rsqrtf((query.dot(query) + kLengthEps) * kSize);
-  const bf16* values =
-      reinterpret_cast<const bf16*>(staged.channels + kValue * kPartPairs) + own_row();
-  float *outputs = staged.outputs + own_row(), *deltas = journal.deltas[draft_index] + own_row();
-  if (threadIdx.x == 0) __stcg(&journal.decays[draft_index], decay);
-#pragma unroll
-  for (int slot = 0; slot < kMatrixSlots; ++slot) {
-    Vector& row = state.rows[slot];
-    const float miss = float(values[slot * kSlotRows]) - decay * key_scale * row.dot(key);
-    const float delta = beta * key_scale * miss;
-    row.update(decay, delta, key);
-    const float output = query_scale * row.dot(query);
-    if (own_quad() != 0) continue;
-    outputs[slot * kSlotRows] = output;
-    __stcg(deltas + slot * kSlotRows, delta);
-  }
+  __stcg(&noted_decay, staged.decay = expf(-expf(head.log_rate) * softplus));
+  staged.beta = sigmoid(float(staged.betas[head.index]));
 }
 
 // Called by a whole warp, whose lanes have four values each.
@@ -156,18 +120,19 @@ MK_DEVICE void compute(Consumer& consumer) {
   if (threadIdx.x == 0)
     __stcg(reinterpret_cast<int2*>(&journal.start), {shared().position[head.column], positions});
   const Piece piece = consumer.take_piece();
-  if (has_channels()) convolve(piece, positions, taps, state.tail, journal);
+  if (has_channels())
+    convolve(piece, positions, taps, state.tail, journal);
+  else if (const int i = threadIdx.x - kChannelPairs; i < positions)
+    find_rates(head, Staged::of(piece, i), journal.decays[i]);
   sync_consumers();
-#pragma unroll 1
-  for (int i = 0; i < positions; ++i) advance(state, head, Staged::of(piece, i), journal, i);
+  apply_rule(state, piece, positions, journal);
   sync_consumers();
   if (consumer.warp < positions) {
     const int column = head.column + consumer.warp * consumer.step.rows;
     store_normed(Staged::of(piece, consumer.warp), norm_weights,
                  consumer.step.attended + (column * kValueHeads + head.index) * kSize);
   }
-  ptx::fence_shared_for_copy_engine();
-  __syncwarp();
+  consumer.finish_reads();
   consumer.release_piece(positions);
 }
 

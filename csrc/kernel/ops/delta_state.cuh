@@ -39,66 +39,59 @@ struct Journal {
 };
 static_assert(sizeof(Journal) == kJournalBytes && sizeof(Journal) <= kSlotBytes);
 
-// Eight lanes share a row of the matrix. Each has every eighth group of four of its keys.
-constexpr int kRowLanes = 8, kQuads = kSize / 4 / kRowLanes;
-constexpr int kSlotRows = 32 * kConsumerWarps / kRowLanes, kMatrixSlots = kSize / kSlotRows;
-static_assert(kSlotRows * kSize * sizeof(float) == kSlotBytes);
+// A warp has 16 rows of the matrix, as the wide operand of an mma. A lane has two of them, 8 apart,
+// and four adjacent values of every 16.
+constexpr int kQuads = kSize / 16, kWarpRows = kSize / kConsumerWarps;
+constexpr int kSlotRows = kSlotBytes / (kSize * sizeof(float)), kMatrixSlots = kSize / kSlotRows;
+static_assert(kWarpRows == 16);
 static_assert(!kHasDeltaNet || kSlots > kMatrixSlots, "the journal's slot is held meanwhile");
 
-// The thread's first.
-MK_DEVICE int own_row() { return threadIdx.x / kRowLanes; }
-MK_DEVICE int own_quad() { return threadIdx.x % kRowLanes; }
+MK_DEVICE int own_row(int half) { return warp_id() * kWarpRows + 8 * half + lane_id() / 4; }
 
-// A lane's part of a query, a key or a row.
-struct Vector {
-  float4 quads[kQuads];
+// The lane's four BF16 values of a key or a query.
+MK_DEVICE uint2 own_quad(const unsigned* pairs, int quad) {
+  return reinterpret_cast<const uint2*>(pairs)[4 * quad + lane_id() % 4];
+}
 
-  // These two take the place of the lane's first quad.
-  static MK_DEVICE Vector load(const float4* own) {
-    Vector vector;
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) vector.quads[i] = own[i * kRowLanes];
-    return vector;
+// A lane's part of the matrix.
+struct Rows {
+  float4 quads[2][kQuads] = {};
+
+  static MK_DEVICE int index(int row, int quad) {
+    return row * (kSize / 4) + 4 * quad + lane_id() % 4;
   }
 
-  MK_DEVICE void store(float4* own) const {
+  template <class Visit>
+  static MK_DEVICE void for_each(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) __stcg(own + i * kRowLanes, quads[i]);
+    for (int quad = 0; quad < kQuads; ++quad)
+#pragma unroll
+      for (int half = 0; half < 2; ++half) visit(half, quad);
   }
 
-  static MK_DEVICE Vector of_pairs(const unsigned* pairs) {
-    const uint2* own = reinterpret_cast<const uint2*>(pairs) + own_quad();
-    Vector vector;
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const uint2 four = own[i * kRowLanes];
-      const float2 low = unpack_bf16(four.x), high = unpack_bf16(four.y);
-      vector.quads[i] = {low.x, low.y, high.x, high.y};
-    }
-    return vector;
+  MK_DEVICE void load(Slot slot) {
+    const float4* from = reinterpret_cast<const float4*>(slot.bytes());
+    for_each([&](int half, int quad) {
+      quads[half][quad] = from[index(own_row(half) % kSlotRows, quad)];
+    });
   }
 
-  // Of the whole vectors. Called by a whole warp.
-  MK_DEVICE float dot(const Vector& other) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 a = quads[i], b = other.quads[i];
-      sum += (a.x * b.x + a.y * b.y) + (a.z * b.z + a.w * b.w);
-    }
-#pragma unroll
-    for (int distance = 1; distance < kRowLanes; distance *= 2) sum += from_partner(sum, distance);
-    return sum;
+  MK_DEVICE void store(float* slot, int head) const {
+    float4* to = reinterpret_cast<float4*>(slot + head * kSize * kSize);
+    for_each(
+        [&](int half, int quad) { __stcg(to + index(own_row(half), quad), quads[half][quad]); });
   }
 
-  // The fused form is spelled out, so that a commit rounds exactly as its step did.
-  MK_DEVICE void update(float decay, float delta, const Vector& key) {
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 a = quads[i], k = key.quads[i];
-      quads[i] = {fmaf(delta, k.x, decay * a.x), fmaf(delta, k.y, decay * a.y),
-                  fmaf(delta, k.z, decay * a.z), fmaf(delta, k.w, decay * a.w)};
-    }
+  MK_DEVICE void update(const Journal& journal, int position) {
+    const float decay = journal.decays[position];
+    for_each([&](int half, int quad) {
+      const float delta = journal.deltas[position][own_row(half)];
+      const uint2 key = own_quad(journal.keys[position], quad);
+      const float2 low = unpack_bf16(key.x), high = unpack_bf16(key.y);
+      float4& own = quads[half][quad];
+      own = {fmaf(delta, low.x, decay * own.x), fmaf(delta, low.y, decay * own.y),
+             fmaf(delta, high.x, decay * own.z), fmaf(delta, high.y, decay * own.w)};
+    });
   }
 };
 
@@ -118,19 +111,13 @@ struct Commit {
     if (until_edge > kept || !head.edge_slot) until_edge = 0;
   }
 
-  // The thread's row among those that came in `slot`, which is the matrix's part `part`.
-  MK_DEVICE Vector row(Slot slot, int part) const {
-    const int own = own_row() * (kSize / 4) + own_quad();
-    const int offset = (head.index * kSize + part * kSlotRows) * (kSize / 4) + own;
-    Vector row = Vector::load(reinterpret_cast<const float4*>(slot.bytes()) + own);
+  MK_DEVICE void advance(Rows& rows) const {
 #pragma unroll 1
-    for (int i = 0; i < kept; ++i) {
-      row.update(journal.decays[i], journal.deltas[i][part * kSlotRows + own_row()],
-                 Vector::of_pairs(journal.keys[i]));
-      if (i + 1 == until_edge) row.store(reinterpret_cast<float4*>(head.edge_slot) + offset);
+    for (int done = 0; done < kept;) {
+      rows.update(journal, done++);
+      if (done == until_edge) rows.store(head.edge_slot, head.index);
     }
-    if (kept > 0) row.store(reinterpret_cast<float4*>(head.slot) + offset);
-    return row;
+    if (kept > 0) rows.store(head.slot, head.index);
   }
 
   // Of the heads that share a query and a key, the first stores their tails.
@@ -145,7 +132,8 @@ struct Commit {
 
 // A thread's part of the state at the job's first position.
 struct State {
-  Vector rows[kMatrixSlots] = {};
+  // The tensor cores read the matrix as the sum of two in BF16, which keeps 16 bits of each value.
+  uint4 rounded[kQuads], remainder[kQuads];
   unsigned tail[kTail] = {};  // of its pair of channels, oldest first
 
   static MK_DEVICE void stream(Producer& producer, const StateHead& head) {
@@ -164,23 +152,35 @@ struct State {
   MK_DEVICE State(Consumer& consumer, const StateHead& head) {
     const Slot journal_slot = consumer.take_slot();
     const Commit commit(head, *reinterpret_cast<const Journal*>(journal_slot.bytes()));
-    // Unrolled, this loop makes ptxas spill. Registers cannot be indexed, so the rows move up.
+    Rows rows;
 #pragma unroll 1
     for (int part = 0; part < kMatrixSlots; ++part) {
-#pragma unroll
-      for (int i = 1; i < kMatrixSlots; ++i) rows[i - 1] = rows[i];
       const Slot slot = consumer.take_slot();
-      rows[kMatrixSlots - 1] = commit.row(slot, part);
+      if (part == consumer.warp * kWarpRows / kSlotRows) rows.load(slot);
       consumer.release_slots(slot, slot);
     }
+    commit.advance(rows);
     if (has_channels()) {
       commit.store_tail(head.edge_slot, commit.until_edge);
       commit.store_tail(head.slot, commit.kept);
 #pragma unroll
       for (int i = 0; i < kTail; ++i) tail[i] = commit.journal.inputs[commit.kept + i][threadIdx.x];
     }
-    if (!commit.is_possible) rows[0].quads[0].x = NAN;  // which ends the sequence with an error
+    if (!commit.is_possible) rows.quads[0][0].x = NAN;  // which ends the sequence with an error
     consumer.release_slots(journal_slot, journal_slot);
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const float4 upper = rows.quads[0][quad], lower = rows.quads[1][quad];
+      split(upper.x, upper.y, rounded[quad].x, remainder[quad].x);
+      split(lower.x, lower.y, rounded[quad].y, remainder[quad].y);
+      split(upper.z, upper.w, rounded[quad].z, remainder[quad].z);
+      split(lower.z, lower.w, rounded[quad].w, remainder[quad].w);
+    }
+  }
+
+  static MK_DEVICE void split(float first, float second, unsigned& rounded, unsigned& remainder) {
+    const float2 near = unpack_bf16(rounded = ptx::pack_bf16(first, second));
+    remainder = ptx::pack_bf16(first - near.x, second - near.y);
   }
 };
 

@@ -8,23 +8,23 @@
 namespace mk::down {
 
 MK_DEVICE void plan(Planner& planner) {
-  const int width = planner.layer.down.depth;
-  const norm::Publication next = norm::prepare_input(planner, planner.task.layer + 1);
-  for (int place = 0; place < planner.used_experts; ++place) {
-    const bool last = place + 1 == planner.used_experts;
-    planner.emit(last, next.word, [&](Job& job) {
-      const auto used = shared().used[place];
-      job.columns = used.columns;
-      job.carries = !last;
-      job.router_layer = next.router_layer;
-      const bool apart = is_shared(used.expert);
-      matmul::describe_owned(
-          job, planner.task,
-          apart ? planner.step.shared_experts[planner.task.layer].down : planner.layer.down,
-          planner.step.activations + place * kMaxColumns * width, apart ? 0 : used.expert);
+  const Task& task = planner.task;
+  const Layer& layer = planner.layer;
+  const bf16* activations = planner.step.activations;
+  const bool routed = top_k::is_routed(layer);
+  if (kHasSharedExpert && routed)
+    planner.emit(false, 0, [&](Job& job) {
+      job.carries = true;
+      matmul::describe_owned(job, task, layer.shared_down,
+                             activations + kSharedExpert * kMaxColumns * layer.down.depth);
     });
-  }
-  if (planner.task.first == 0 && planner.routed != kNoCounter) top_k::report(planner);
+  const norm::Publication next = norm::prepare_input(planner, task.layer + 1);
+  planner.emit(true, next.word, [&](Job& job) {
+    job.router_layer = next.router_layer;
+    matmul::describe_owned(job, task, layer.down, activations);
+    job.product.experts = routed ? planner.used_experts : 0;
+  });
+  if (task.first == 0 && routed) top_k::report(planner);
 }
 
 MK_DEVICE void finish(const Step& step, const Job& job, matmul::Sums sums) {

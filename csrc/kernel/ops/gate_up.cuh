@@ -9,34 +9,63 @@
 
 namespace mk::gate_up {
 
-MK_DEVICE void plan(Planner& planner) {
+// Plans the task's part of a matrix of `experts`. `describe(job, place)` sets the job's expert and
+// columns, and returns the expert's index in the matrix and the place of its activations.
+template <class Describe>
+MK_DEVICE void plan_part(Planner& planner, const Matrix& weights, int experts, bool ends_task,
+                         Describe describe) {
   const Task& task = planner.task;
-  const int width = planner.layer.down.depth, units_per_expert = width / kTileRows;
-  const int all_units = planner.used_experts * units_per_expert;
-  const int end = all_units * (task.first + 1) / task.parts;
-  int unit = all_units * task.first / task.parts;
-  if (unit == end) planner.emit_idle();
-  while (unit < end) {
-    const int place = unit / units_per_expert, within = unit % units_per_expert;
-    const int units = min(kMaxTiles / 2, min(end - unit, units_per_expert - within));
-    const auto used = shared().used[place];
-    unit += units;
-    planner.emit(unit == end, 0, [&](Job& job) {
-      job.columns = used.columns;
-      job.expert = planner.routed == kNoCounter ? kDense : used.expert;
-      const bool apart = is_shared(used.expert);
-      const Product product{.weights = apart ? planner.step.shared_experts[task.layer].gate_up
-                                             : planner.layer.gate_up,
-                            .input = planner.step.normed,
-                            .tiles = 2 * units,
-                            .normed = true,
-                            .first_output = place * kMaxColumns * width + within * kTileRows,
-                            .output_stride = width};
+  const unsigned width = planner.layer.down.depth, units_per_expert = width / kTileRows;
+  const unsigned all_units = experts * units_per_expert,
+                 first = all_units * task.first / task.parts;
+  int left = all_units * (task.first + 1) / task.parts - first;
+  int place = first / units_per_expert, within = first % units_per_expert;
+  if (left == 0 && ends_task) planner.emit_idle();
+  while (left > 0) {
+    const int units = min(kMaxTiles / 2, min(left, int(units_per_expert) - within));
+    left -= units;
+    planner.emit(ends_task && left == 0, 0, [&](Job& job) {
+      const auto [index, output_place] = describe(job, place);
+      const Product product{
+          .weights = weights,
+          .input = planner.step.normed,
+          .tiles = 2 * units,
+          .normed = true,
+          .first_output = int(output_place * kMaxColumns * width + within * kTileRows),
+          .output_stride = int(width)};
+      const int first_row = 2 * index * width + within * kTileRows;
       matmul::describe(job, product, [&](int tile) {
-        return (2 * (apart ? 0 : used.expert) + tile % 2) * width + (within + tile / 2) * kTileRows;
+        return first_row + tile % 2 * width + tile / 2 * kTileRows;
       });
     });
+    if ((within += units) == units_per_expert) within = 0, ++place;
   }
+}
+
+// A shared expert goes first, since it can load while the routing is still unknown.
+MK_DEVICE void plan(Planner& planner) {
+  const Layer& layer = planner.layer;
+  const bool routed = top_k::is_routed(layer);
+  if (!routed || kHasSharedExpert)
+    plan_part(planner, routed ? layer.shared_gate_up : layer.gate_up, 1, !routed,
+              [&](Job& job, int) {
+                job.expert = routed ? kSharedExpert : kDense;
+                return int2{0, routed ? kSharedExpert : 0};
+              });
+  if (!routed) return;
+  top_k::list_used(planner);
+  plan_part(planner, layer.gate_up, planner.used_experts, true, [&](Job& job, int place) {
+    const UsedExpert used = shared().used[place];
+    job.expert = used.expert, job.columns = used.columns;
+    return int2{used.expert, place};
+  });
+}
+
+MK_DEVICE float weight_of(const Step& step, const Job& job, int column) {
+  if (kExperts == 1 || job.expert == kDense) return 1;
+  if (!is_shared(job.expert)) return top_k::weight_of(column, job.expert);
+  const long long sum = __ldcg(router::sum_of(step, job.layer, column, kSharedExpert));
+  return sigmoid(sum / router::kFixedPoint * shared().inverse_rms[column]);
 }
 
 MK_DEVICE void finish(const Step& step, const Job& job, matmul::Sums sums) {
@@ -44,7 +73,7 @@ MK_DEVICE void finish(const Step& step, const Job& job, matmul::Sums sums) {
   const float2 gate = sums.pair;
   const float2 up = {from_partner(gate.x, kTileLanes), from_partner(gate.y, kTileLanes)};
   const int tile = lane_id() / kTileLanes;
-  const float weight = top_k::weight_of(sums.column, job.expert);
+  const float weight = weight_of(step, job, sums.column);
   if (!sums.present || tile % 2) return;
   const auto silu = [](float x) { return x * sigmoid(x); };
   const int row = tile / 2 * kTileRows + lane_id() % kTileLanes * 2;

@@ -18,19 +18,21 @@ struct Publication {
   int router_layer;
 };
 
-// Loads what an owner needs to publish: its rows of the norm's `weights`, and of any `router`.
-MK_DEVICE Publication prepare(const Task& task, const bf16* weights, const bf16* router,
+// Loads what an owner needs to publish: its rows of the norm's `weights`, and of the router of a
+// `reader` that has one.
+MK_DEVICE Publication prepare(const Task& task, const bf16* weights, const Layer* reader,
                               int layer) {
   const bool owned = 2 * lane_id() < task.tiles * kTileRows;
   const unsigned word = owned ? load_pair(weights + task.first * kTileRows + 2 * lane_id()) : 0;
-  if (kExperts > 1 && router) router::fetch(task, router);
-  return {word, router ? layer : kNoLayer};
+  const bool routes = kExperts > 1 && reader && reader->router;
+  if (routes) router::fetch(task, *reader);
+  return {word, routes ? layer : kNoLayer};
 }
 
 // The same for the input of `layer`. Only in a parallel block does the router read that input.
 MK_DEVICE Publication prepare_input(const Planner& planner, int layer) {
   const Layer* reader = planner.step.layers + layer;
-  return prepare(planner.task, reader->norm, kParallelBlocks ? reader->router : nullptr, layer);
+  return prepare(planner.task, reader->norm, kParallelBlocks ? reader : nullptr, layer);
 }
 
 // Called by a whole warp for one column. Lanes without rows have `present` false, and zeros.
@@ -46,8 +48,7 @@ MK_DEVICE void publish(const Step& step, const Job& job, int column, float2 resi
   const float squares = warp_sum(residual.x * residual.x + residual.y * residual.y);
   if (lane_id() == 0)
     __stcg(step.squares + column * kSquaresStride + first_row / kOwnedRows, squares);
-  if (kExperts > 1 && job.router_layer != kNoLayer)
-    router::add_rows(step, job.router_layer, column, normed);
+  if (kExperts > 1 && lane_id() < kOwnedRows / 2) shared().normed[column][lane_id()] = normed;
 }
 
 MK_DEVICE void add_and_publish(const Step& step, const Job& job, int column, float2 update,

@@ -1,8 +1,8 @@
 // Chooses each column's experts, and lists the experts that the layer uses.
 //
-// Every planner chooses for itself from the same logits, which saves a hand-off. The logits still
-// lack their 1 / rms, which does not change their order. A dense MLP counts as one expert that
-// every column takes, and so does a shared expert.
+// Every SM chooses for itself from the same logits, which saves a hand-off. Its consumers take a
+// column each, and its planner lists the result. The logits still lack their 1 / rms, which does
+// not change their order.
 #pragma once
 
 #include "kernel/ops/router.cuh"
@@ -23,24 +23,8 @@ MK_DEVICE float logit_of(unsigned key) {
   return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
 }
 
-using router::kExpertsPerLane;
-// One warp is bound by latency, so it works on several columns side by side. The build for four
-// columns takes two at a time: with all four bit positions of `takers` constant, ptxas 13.0 has
-// packed the wrong predicates into them. More than 128 experts leave registers for only two.
-constexpr int kAtOnce = kColumns > 4 && kExperts <= 128 ? 4 : kColumns > 1 ? 2 : 1;
-
-struct Logits {
-  long long of[kAtOnce][kExpertsPerLane] = {};
-
-  MK_DEVICE Logits(const Planner& planner, int first_column) {
-    const long long* own = router::own_sums(planner.step, planner.task.layer, first_column);
-#pragma unroll
-    for (int c = 0; c < kAtOnce; ++c)
-#pragma unroll
-      for (int i = 0; i < kExpertsPerLane; ++i)
-        if (lane_id() + 32 * i < kExperts) of[c][i] = __ldcg(own + c * kRouterRows + 32 * i);
-  }
-};
+constexpr int kUnlisted = -1;
+constexpr int kExpertsPerLane = kExpertsInLanes / 32;  // lane i has experts i, i + 32, ...
 
 MK_DEVICE void sort_falling(unsigned (&keys)[kExpertsPerLane]) {
 #pragma unroll
@@ -52,43 +36,45 @@ MK_DEVICE void sort_falling(unsigned (&keys)[kExpertsPerLane]) {
     }
 }
 
-// Records the columns' choices, and sets each column's bit in `takers` for the experts it chose.
-MK_DEVICE void choose(const Logits& logits, int first_column, unsigned (&takers)[kExpertsPerLane]) {
-  unsigned keys[kAtOnce][kExpertsPerLane], left[kAtOnce][kExpertsPerLane], best[kAtOnce];
+// Records the column's choices, and sets its bit in `takers` for each of them.
+MK_DEVICE void choose(const Step& step, int layer, int column) {
+  unsigned keys[kExpertsPerLane], own_choice;
 #pragma unroll
-  for (int c = 0; c < kAtOnce; ++c) {
-#pragma unroll
-    for (int i = 0; i < kExpertsPerLane; ++i) {
-      const int expert = lane_id() + 32 * i;
-      left[c][i] = keys[c][i] =
-          expert < kExperts ? key_of(logits.of[c][i] / router::kFixedPoint, expert) : 0;
-    }
-    sort_falling(left[c]);
+  for (int i = 0; i < kExpertsPerLane; ++i) {
+    const int expert = lane_id() + 32 * i;
+    const long long* sum = router::sum_of(step, layer, column, expert);
+    keys[i] = expert < kExperts ? key_of(__ldcg(sum) / router::kFixedPoint, expert) : 0;
   }
-#pragma unroll 1
+  sort_falling(keys);
+#pragma unroll
   for (int k = 0; k < kTopK; ++k) {
-#pragma unroll
-    for (int c = 0; c < kAtOnce; ++c) {
-      best[c] = __reduce_max_sync(kWholeWarp, left[c][0]);
-      const bool taken = left[c][0] == best[c];
-#pragma unroll
-      for (int i = 0; i < kExpertsPerLane; ++i)
-        if (taken) left[c][i] = i + 1 < kExpertsPerLane ? left[c][i + 1] : 0;
-      if (lane_id() == 0) shared().choices[k][first_column + c] = best[c];
-    }
-  }
-#pragma unroll
-  for (int c = 0; c < kAtOnce; ++c)
+    const unsigned best = __reduce_max_sync(kWholeWarp, keys[0]);
+    const bool taken = keys[0] == best;
 #pragma unroll
     for (int i = 0; i < kExpertsPerLane; ++i)
-      takers[i] |= unsigned(keys[c][i] >= best[c]) << (first_column + c);
+      if (taken) keys[i] = i + 1 < kExpertsPerLane ? keys[i + 1] : 0;
+    if (k == 0 || lane_id() == k) own_choice = best;
+  }
+  if (lane_id() < kTopK) {
+    shared().choices[column][lane_id()] = own_choice;
+    atomicOr(&shared().takers[expert_of(own_choice)], 1u << column);
+  }
 }
 
-// Lane c loads column c's.
-MK_DEVICE void load_shared_gates(const Planner& planner) {
-  if (lane_id() >= kColumns) return;
-  const long long* sums = router::own_sums(planner.step, planner.task.layer, lane_id()) - lane_id();
-  shared().shared_gates[lane_id()] = __ldcg(sums + kSharedExpert) / router::kFixedPoint;
+MK_DEVICE void plan(Planner& planner) {
+  planner.emit(true, 0, [](Job&) {});
+  planner.used_experts = kUnlisted;
+}
+
+MK_DEVICE void compute(Consumer& consumer) {
+  const Job& job = consumer.job();
+  const unsigned columns = job.columns;
+  const int layer = job.layer;
+  consumer.await_input();
+#pragma unroll 1
+  for (int column = consumer.warp; column < kColumns; column += kConsumerWarps)
+    if (columns >> column & 1) choose(consumer.step, layer, column);
+  warp_arrive(shared().routed);
 }
 
 // Lets tests and benchmarks see the routing.
@@ -97,47 +83,30 @@ MK_DEVICE void report(const Planner& planner) {
   if (planner.active >> lane_id() & 1)
     for (int k = 0; k < kTopK; ++k)
       step.chosen_experts[(planner.task.layer * kMaxColumns + lane_id()) * kTopK + k] =
-          expert_of(shared().choices[k][lane_id()]);
+          expert_of(shared().choices[lane_id()][k]);
   auto* usage =
       reinterpret_cast<unsigned long long*>(step.expert_usage) + 2 * __popc(planner.active);
-  if (lane_id() < 2)
-    atomicAdd(usage + lane_id(), lane_id() == 0 ? 1 : planner.used_experts - kHasSharedExpert);
+  if (lane_id() < 2) atomicAdd(usage + lane_id(), lane_id() == 0 ? 1 : planner.used_experts);
 }
 
+MK_DEVICE bool is_routed(const Layer& layer) { return kExperts > 1 && layer.router; }
+
 // Lists the layer's used experts in shared memory, in rising order, each with its columns.
-MK_DEVICE void run(Planner& planner) {
-  const Wait ready = planner.task.routing;
-  if (ready.counter != kNoCounter && ready.counter == planner.routed) return;
-  planner.routed = ready.counter;
-  __syncwarp();
-  unsigned takers[kExpertsPerLane] = {};
-  if (ready.counter == kNoCounter) {
-    if (lane_id() == 0) takers[0] = planner.active;
-  } else {
-    await(planner.step, ready, planner.task_index);
-    const int columns = 32 - __clz(planner.active);
-    Logits upcoming(planner, 0);
-    if (kHasSharedExpert) load_shared_gates(planner);
-#pragma unroll 1
-    for (int first = 0; first < min(columns, kColumns); first += kAtOnce) {
-      const Logits logits = upcoming;
-      if (kColumns > kAtOnce && first + kAtOnce < columns)
-        upcoming = Logits(planner, first + kAtOnce);
-      choose(logits, first, takers);
-    }
-  }
+MK_DEVICE void list_used(Planner& planner) {
+  if (planner.used_experts != kUnlisted) return;
+  planner.routings.await_filled(&shared().routed);
+  planner.routings.advance();
+  unsigned takers[kExpertsPerLane];
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) takers[i] = shared().takers[lane_id() + 32 * i];
   planner.used_experts = 0;
 #pragma unroll
   for (int i = 0; i < kExpertsPerLane; ++i) {
-    const unsigned columns = takers[i] & planner.active,
-                   lanes = __ballot_sync(kWholeWarp, columns != 0);
+    const unsigned lanes = __ballot_sync(kWholeWarp, takers[i] != 0);
     const int place = planner.used_experts + __popc(lanes & ((1u << lane_id()) - 1));
-    if (columns != 0) shared().used[place] = {lane_id() + 32 * i, columns};
+    if (takers[i] != 0) shared().used[place] = {lane_id() + 32 * i, takers[i]};
+    shared().takers[lane_id() + 32 * i] = 0;
     planner.used_experts += __popc(lanes);
-  }
-  if (kHasSharedExpert && ready.counter != kNoCounter) {
-    if (lane_id() == 0) shared().used[planner.used_experts] = {kSharedExpert, planner.active};
-    ++planner.used_experts;
   }
   __syncwarp();
 }
@@ -145,11 +114,8 @@ MK_DEVICE void run(Planner& planner) {
 // The weight of an expert that the column took. Called by a whole consumer warp.
 MK_DEVICE float weight_of(int column, int expert) {
   static_assert(kRenormalise || !kSoftmax, "only the chosen logits are at hand");
-  if (expert == kDense) return 1;
-  if (is_shared(expert))
-    return sigmoid(shared().shared_gates[column] * shared().inverse_rms[column]);
   const bool chosen = lane_id() < kTopK;
-  const unsigned key = shared().choices[chosen ? lane_id() : 0][column];
+  const unsigned key = shared().choices[column][chosen ? lane_id() : 0];
   const float logit = logit_of(key) * shared().inverse_rms[column];
   const float score = kSoftmax ? __expf(logit - from_lane(logit, 0)) : sigmoid(logit);
   const float own =

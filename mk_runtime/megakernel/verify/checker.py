@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mk_runtime.megakernel.geometry import Geometry
-from mk_runtime.megakernel.tasks import NO_COUNTER, Schedule
+from mk_runtime.megakernel.tasks import NO_COUNTER, Schedule, Wait
 from mk_runtime.megakernel.verify.footprint import Access, Footprints, buffer_sizes
 from mk_runtime.megakernel.verify.order import ScheduleError, legal_order
 
@@ -24,11 +24,10 @@ def check_schedule(schedule: Schedule, geometry: Geometry) -> None:
     buffers = {name: _Buffer(size, sms) for name, size in buffer_sizes(geometry).items()}
     # The last row stays zero, and serves NO_COUNTER.
     counters = np.zeros((len(schedule.counters) + 1, sms), np.int32)
-    planners, stagers = np.zeros((2, sms, sms), np.int32)
+    stagers = np.zeros((sms, sms), np.int32)
 
     for sm, index, task in legal_order(schedule):
-        planners[sm] = np.maximum(planners[sm], counters[task.routing.counter])
-        stagers[sm] = np.maximum.reduce([stagers[sm], planners[sm], counters[task.input.counter]])
+        stagers[sm] = np.maximum(stagers[sm], counters[task.input.counter])
         in_program_order = np.where(np.arange(sms) == sm, index, 0).astype(np.int32)
 
         def clock_for(access: Access, sm: int = sm, own: Clock = in_program_order) -> Clock:
@@ -36,8 +35,6 @@ def check_schedule(schedule: Schedule, geometry: Geometry) -> None:
             return own if access.buffer == "residual" else stagers[sm]
 
         try:
-            for access in footprints.routing_reads(task):
-                buffers[access.buffer].read(access, planners[sm], sm, index)
             for access in footprints.reads(task):
                 buffers[access.buffer].read(access, clock_for(access), sm, index)
             for access in footprints.writes(task):
@@ -54,7 +51,7 @@ def check_schedule(schedule: Schedule, geometry: Geometry) -> None:
 
 def _check_counts(schedule: Schedule) -> None:
     signals = Counter(task.signal for _, task in schedule.placed)
-    for wait in {wait for _, task in schedule.placed for wait in task.waits}:
+    for wait in {task.input for _, task in schedule.placed} - {Wait()}:
         if wait.arrivals != signals[wait.counter]:
             raise ScheduleError(
                 f"{schedule.counters[wait.counter]} is awaited at {wait.arrivals}, "

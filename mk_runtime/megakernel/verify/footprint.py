@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from mk_runtime.megakernel.geometry import TILE_ROWS, Geometry
 from mk_runtime.megakernel.tasks import Op, Task
-from mk_runtime.models.spec import ExpertMlp
 
 _SHARES = 4096
 """Work that is divided on the device is tracked in this many equal fractions."""
@@ -51,17 +50,13 @@ class Footprints:
         start = layer * self._geometry.hidden_tiles
         return Access("router logits", range(start + tiles.start, start + tiles.stop), 0)
 
-    def routing_reads(self, task: Task) -> list[Access]:
-        """What the planner reads, which only the task's `routing` counter protects."""
-        has_experts = isinstance(self._geometry.spec.layers[task.layer].mlp, ExpertMlp)
-        routed = has_experts and task.op in (Op.GATE_UP, Op.DOWN)
-        return [self._router_terms(task.layer, self._whole["residual"])] if routed else []
-
     def reads(self, task: Task) -> list[Access]:
         geometry, layer, tiles = self._geometry, task.layer, task.tile_range
         match task.op:
             case Op.QKV:
                 return [self._all_of("normed", 2 * layer)]
+            case Op.TOP_K:
+                return [self._router_terms(layer, self._whole["residual"])]
             case Op.GATE_UP:
                 return [self._all_of("normed", 2 * layer + self._sequential)]
             case Op.ATTENTION:

@@ -20,8 +20,8 @@ def legal_order(schedule: Schedule, seed: int = 0) -> Iterator[tuple[int, int, T
     while ready:
         sm = ready.pop(choose.randrange(len(ready)))
         task = lists[sm][done[sm]]
-        if unmet := [wait for wait in task.waits if counts[wait.counter] < wait.arrivals]:
-            blocked[unmet[0]].append(sm)
+        if task.input.counter != NO_COUNTER and counts[task.input.counter] < task.input.arrivals:
+            blocked[task.input].append(sm)
             continue
         yield sm, done[sm], task
         done[sm] += 1

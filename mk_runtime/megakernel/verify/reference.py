@@ -33,6 +33,8 @@ class _Split(NamedTuple):
 
 
 class _UsedExpert(NamedTuple):
+    place: int
+    """Of its activations."""
     gate_up: Matrix
     down: Matrix
     columns: Tensor
@@ -79,6 +81,9 @@ class ReferenceInterpreter:
 
     def prefetch(self, task: Task) -> None:
         """It only warms a cache."""
+
+    def top_k(self, task: Task) -> None:
+        """The tasks that need the choice make it themselves, in `_route`."""
 
     def qkv(self, task: Task) -> None:
         mixer, state, rows = self._geometry.attention, self._state, _rows(task)
@@ -151,23 +156,25 @@ class ReferenceInterpreter:
 
     def gate_up(self, task: Task) -> None:
         used, width = self._route(task), self._spec.layers[task.layer].mlp.width
-        units = len(used) * width // TILE_ROWS
-        first, end = (
-            units * part // task.parts * TILE_ROWS for part in (task.first, task.first + 1)
-        )
-        for place in range(first // width, ceil_div(end, width)):
-            expert = used[place]
-            rows = slice(max(first - place * width, 0), min(end - place * width, width))
-            gate, up = (
-                self._project(m.pick(rows), expert.columns) for m in expert.gate_up.halves()
+        routed = len(used) - (self._weights.layers[task.layer].shared_gate is not None)
+        for experts in used[:routed], used[routed:]:
+            units = len(experts) * width // TILE_ROWS
+            first, end = (
+                units * part // task.parts * TILE_ROWS for part in (task.first, task.first + 1)
             )
-            output = self._activations(place, width)
-            output[expert.columns, rows] = (F.silu(gate) * up * expert.weights).to(output.dtype)
+            for index in range(first // width, ceil_div(end, width)):
+                expert = experts[index]
+                rows = slice(max(first - index * width, 0), min(end - index * width, width))
+                gate, up = (
+                    self._project(m.pick(rows), expert.columns) for m in expert.gate_up.halves()
+                )
+                output = self._activations(expert.place, width)
+                output[expert.columns, rows] = (F.silu(gate) * up * expert.weights).to(output.dtype)
 
     def down(self, task: Task) -> None:
         rows = _rows(task)
-        for place, expert in enumerate(self._route(task)):
-            inputs = self._activations(place, expert.down.shape[1])[expert.columns]
+        for expert in self._route(task):
+            inputs = self._activations(expert.place, expert.down.shape[1])[expert.columns]
             self._residual[expert.columns, rows] += _linear(inputs, expert.down.pick(rows))
         self._publish_input(task, task.layer + 1)
 
@@ -251,7 +258,9 @@ class ReferenceInterpreter:
     def _route(self, task: Task) -> list[_UsedExpert]:
         layer, mlp = self._weights.layers[task.layer], self._spec.layers[task.layer].mlp
         if not isinstance(mlp, ExpertMlp):
-            return [_UsedExpert(layer.gate_up, layer.down, self._live, self._residual.new_ones(1))]
+            return [
+                _UsedExpert(0, layer.gate_up, layer.down, self._live, self._residual.new_ones(1))
+            ]
         logits, gates = self._router_sums[task.layer].tensor_split([mlp.experts], 1)
         if self._allowed_experts is not None:
             logits = logits.where(self._allowed_experts[task.layer, self._live], -math.inf)
@@ -259,16 +268,18 @@ class ReferenceInterpreter:
         scores = expert_scores(mlp, logits * self._inverse_rms(self._live), chosen)
         used = [
             _UsedExpert(
+                place,
                 layer.gate_up[expert],
                 layer.down[expert],
                 self._live[(chosen == expert).any(1)],
                 scores[chosen == expert][:, None],
             )
-            for expert in chosen.unique().tolist()
+            for place, expert in enumerate(chosen.unique().tolist())
         ]
         if layer.shared_gate_up and layer.shared_down:
             weights = (gates * self._inverse_rms(self._live)).sigmoid()
-            used.append(_UsedExpert(layer.shared_gate_up, layer.shared_down, self._live, weights))
+            matrices = layer.shared_gate_up, layer.shared_down
+            used.append(_UsedExpert(mlp.experts, *matrices, self._live, weights))
         return used
 
     def _splits(self, task: Task) -> list[_Split]:

@@ -24,6 +24,8 @@ struct alignas(8) Barrier {
 
 namespace ptx {
 
+inline char* shared_memory() { return *block_memory; }
+inline void check_shared_memory() {}
 inline uint64_t nanoseconds() { return clock64(); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float exp2(float x) { return exp2f(x); }
@@ -81,6 +83,11 @@ void sync_threads() {
   emulator::meet(1, kThreads);
 }
 
+template <int>
+void raise_registers() {}
+template <int>
+void lower_registers() {}
+
 inline unsigned load_acquire(const unsigned* counter) {
   if (threadIdx.x % 32 == 0) emulator::let_other_warps_run();
   return *counter;
@@ -93,10 +100,6 @@ inline void add_relaxed(long long* sum, long long amount) { *sum += amount; }
 inline void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
   emulator::trapped |= (uintptr_t(to) | uintptr_t(from) | bytes) % 16;
   emulator::copies.push_back([=, &landed] { memcpy(to, from, bytes), update(landed, 0, -bytes); });
-}
-
-inline void copy_16_bytes(void* to, const void* from, Barrier& landed) {
-  update(landed, 0, 16), copy_bulk(to, from, 16, landed);
 }
 
 inline void copy_4_bytes(void* to, const void* from, Barrier& landed) {
@@ -154,11 +157,6 @@ inline unsigned transpose(unsigned pair) {
 inline uint2 shift_fp8_to_bf16(unsigned four) {
   const auto value = [four](int i) { return from_fp8(four >> 8 * i) * 0x1p-120f; };
   return {pack_bf16(value(0), value(1)), pack_bf16(value(2), value(3))};
-}
-
-inline unsigned multiply_bf16(unsigned a, unsigned b) {
-  return pack_bf16(__uint_as_float(a << 16) * __uint_as_float(b << 16),
-                   __uint_as_float(a & ~0xffffu) * __uint_as_float(b & ~0xffffu));
 }
 
 inline uint2 widen_fp8_to_fp16(unsigned four) {
