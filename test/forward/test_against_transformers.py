@@ -10,7 +10,6 @@ from mk_runtime.forward.attention import plain
 from mk_runtime.forward.model import Forward
 from mk_runtime.models.checkpoint import load_weights
 from mk_runtime.models.config import read_spec
-from mk_runtime.models.hub import model_folder
 from mk_runtime.sampling.logprobs import score_tokens
 from mk_runtime.sampling.params import Sampling
 from support.checkpoints import (
@@ -23,6 +22,7 @@ from support.checkpoints import (
     small_checkpoint,
 )
 from support.paged import PagedSequences, random_tokens
+from support.real_models import download_smol
 
 LENGTHS = [330, 1, 64, 129]
 MODELS = {
@@ -169,7 +169,7 @@ def test_greedy_decoding_across_pages_and_past_the_window(family):
 def test_real_weights():
     from tokenizers import Tokenizer
 
-    folder = model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    folder = download_smol()
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = ["def fibonacci(n):", "The river runs past the mill, and on to the sea. " * 5]
     prompts = [tokenizer.encode(text).ids for text in texts]

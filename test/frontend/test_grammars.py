@@ -19,7 +19,7 @@ from mk_frontend.grammar.matcher import GrammarConstraint
 from mk_frontend.grammar.sandbox import JobFailed, Sandbox
 from mk_frontend.grammar.thinking import Thinking
 from mk_frontend.messages import Generate, Rejected, Stopped
-from mk_runtime.models.hub import model_folder
+from support.real_models import download_smol
 from support.servers import wait_until
 
 VOCABULARY, EOS = 49_152, 2
@@ -36,7 +36,7 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    folder = model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
+    folder = download_smol(weights=False)
     return AutoTokenizer.from_pretrained(folder)
 
 

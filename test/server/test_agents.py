@@ -10,9 +10,9 @@ import anthropic
 import openai
 import pytest
 
+from support.real_models import SMOL
 from support.servers import run, wait_until
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUTES = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
 ONE_PAGE_CACHED = re.compile(r"(cached_tokens|cache_read_input_tokens)': 64")
 ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True}
