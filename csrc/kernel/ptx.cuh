@@ -37,11 +37,6 @@ MK_DEVICE float exp2(float x) {
   return x;
 }
 
-MK_DEVICE float reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 MK_DEVICE unsigned pack_bf16(float low, float high) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -15,7 +15,6 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
-#define __align__(bytes)
 
 // clang-format off
 struct alignas(8) float2 { float x, y; };

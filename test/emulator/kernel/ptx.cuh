@@ -27,7 +27,6 @@ namespace ptx {
 inline char* shared_memory() { return *block_memory; }
 inline void check_shared_memory() {}
 inline uint64_t nanoseconds() { return clock64(); }
-inline float reciprocal(float x) { return 1 / x; }
 inline float exp2(float x) { return exp2f(x); }
 inline unsigned pack_bf16(float low, float high) { return bf16(low).bits | bf16(high).bits << 16; }
 
