@@ -42,6 +42,7 @@ class Task(NamedTuple):
     Most take `tiles` tiles of output rows from `first`; for COMBINE a tile is a slice of a head.
     GATE_UP, ATTENTION and DELTA_NET are divided at run time, and take part `first` of `parts`;
     for ATTENTION, `first` is `kv_head * parts + part`. COMBINE repeats ATTENTION's `parts`.
+    PREFETCH has in `parts` the operation whose rows it names.
     """
 
     op: Op
