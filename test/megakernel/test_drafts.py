@@ -7,7 +7,7 @@ from support.kernel_rig import OTHERS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]
 
-MODELS = ["north-fp8", "small-sequential", "qwen3.6-35b-a3b-fp8"]
+MODELS = ["north-fp8", "small-sequential", "qwen3.8-27b-fp8", "qwen3.6-35b-a3b-fp8"]
 STEPS = 70
 LENGTHS = [4090, 0, 9000, 60, 131_072, 4155, 700, 63, *range(100, 900, 100)]
 

@@ -25,7 +25,12 @@ def test_each_build_is_as_accurate_as_bf16_across_a_page(bench, batch):
     bench.assert_accurate(range(batch), STEPS)
 
 
-@pytest.mark.parametrize("batch", [1, 7, MAX_COLUMNS])
+@pytest.mark.parametrize("batch", range(1, MAX_COLUMNS + 1))
+def test_every_batch_size_is_as_accurate_as_bf16(bench, batch):
+    bench.assert_accurate([(batch + column) % len(LENGTHS) for column in range(batch)], steps=8)
+
+
+@pytest.mark.parametrize("batch", range(1, MAX_COLUMNS + 1))
 def test_steps_repeat_and_take_the_top_experts(bench, batch):
     bench.assert_repeats(batch)
     if bench.rig.geometry.experts:

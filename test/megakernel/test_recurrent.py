@@ -1,4 +1,4 @@
-"""The hybrids on the kernel: on a GPU, and emulated. test_families.py has their real widths."""
+"""The hybrids on the kernel: on a GPU, and emulated. test_families.py has their other tests."""
 
 import contextlib
 
@@ -13,7 +13,7 @@ from mk_runtime.megakernel.verify.difference import first_difference
 from mk_runtime.runner import kernel_check
 from support.emulator import emulated_gpu
 from support.kernel_bench import Bench
-from support.kernel_rig import SMALL_HYBRID, SMALL_HYBRID_FP8, relative_errors
+from support.kernel_rig import OTHERS, SMALL_HYBRID, SMALL_HYBRID_FP8, relative_errors
 
 pytestmark = pytest.mark.slow
 
@@ -114,8 +114,11 @@ def test_the_check_at_start_up_sees_a_wrong_commit(dense, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.nvcc
-def test_a_state_does_not_drift(steps=20_000):
-    bench = Bench(SMALL_HYBRID, [30], steps, max_columns=1)
+@pytest.mark.parametrize("model", ["qwen3.8-27b-fp8", "qwen3.6-35b-a3b-fp8"])
+def test_a_state_does_not_drift_at_real_widths(model, steps=20_000):
+    bench = Bench(OTHERS[model], [30], steps, max_columns=1)
     errors = relative_errors(torch.cat([*bench.decode([0], steps)]), bench.logits[0])
-    last = slice(-steps // 20, None)
-    assert errors[last].mean() <= 1.5 * bench.bf16_errors[0, last].mean()
+    first, last = errors[:1000].mean(), errors[-1000:].mean()
+    print(f"relative error {first:.5f} at first, and {last:.5f} at last")
+    assert last <= 1.5 * bench.bf16_errors[0, -1000:].mean()
+    assert last <= 1.5 * first
