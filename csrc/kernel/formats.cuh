@@ -18,7 +18,6 @@ using TileSums = PairSums[kTilePairs];
 struct Turn {
   int pair;
   bool lone;       // the job's last tile has no partner
-  bool last;       // of the job
   bool has_share;  // a warp without a share of the chunk has zeros for inputs
 };
 
@@ -36,7 +35,7 @@ MK_DEVICE void add_products(PairSums& sums, uint4 weights, const uint4 (&inputs)
 // A slot for each tile. The warps take turns along the depth, and each gets `kBlocks` blocks.
 template <int kBlocks = 1>
 struct Bf16 {
-  static constexpr int kValueBytes = 2, kUnrolledPairs = kTilePairs;
+  static constexpr int kValueBytes = 2;
   using Inputs = uint4[kGroups][kBlocks];
 
   static MK_DEVICE void stream_pair(Producer& producer, const Chunks& chunks, int2 rows,
@@ -147,20 +146,13 @@ struct Fp8 {
     return reinterpret_cast<const uint4*>(row)[2 * (8 * warp + own_unit(block / 2)) + block % 2];
   }
 
-  // Widening takes much code, and the kernel is about as large as the instruction cache.
-  static constexpr int kUnrolledPairs = kGroups > 1 ? kTilePairs : 1;
-  // Where registers allow, a slot is read while the one before it is multiplied.
-  static constexpr bool kReadsAhead = kGroups <= 2;
-
   const int scale_pair;
   Slot slot;
   uint4 units[2][2];
   float2 scales;
 
   MK_DEVICE Fp8(Consumer& consumer, bool is_second)
-      : scale_pair(kBlockScales ? consumer.warp : is_second * kTileRows + lane_id() / 4) {
-    if (kReadsAhead) read(consumer);
-  }
+      : scale_pair(kBlockScales ? consumer.warp : is_second * kTileRows + lane_id() / 4) {}
 
   // A lone tile is paired with whatever the slot held before. Those rows' sums are never used.
   MK_DEVICE void read(Consumer& consumer) {
@@ -187,13 +179,12 @@ struct Fp8 {
 
   MK_DEVICE void multiply_pair(Consumer& consumer, TileSums& sums, const Inputs& inputs,
                                Turn turn) {
-    if (!kReadsAhead) read(consumer);
+    read(consumer);
     uint4 weights[2 * kBlocks];
 #pragma unroll
     for (int word = 0; word < 2 * kBlocks; ++word) weights[word] = widen(word);
     const float upper = scales.x * kGain, lower = scales.y * kGain;
     consumer.release_slots(slot, slot);
-    if (kReadsAhead && !turn.last) read(consumer);
     // Two chains of products hide each other's latency.
     constexpr int kChains = kGroups == 1 ? 2 : 1;
     PairSums lines[kChains] = {};
@@ -206,13 +197,9 @@ struct Fp8 {
       float4 term = lines[0][group];
       if (const float4 other = lines[kChains - 1][group]; kChains > 1)
         term = {term.x + other.x, term.y + other.y, term.z + other.z, term.w + other.w};
-#pragma unroll
-      for (int pair = 0; pair < kTilePairs; ++pair) {  // since registers cannot be indexed
-        float4& sum = sums[pair][group];
-        const bool own = pair == turn.pair;
-        sum = {own ? fmaf(term.x, upper, sum.x) : sum.x, own ? fmaf(term.y, upper, sum.y) : sum.y,
-               own ? fmaf(term.z, lower, sum.z) : sum.z, own ? fmaf(term.w, lower, sum.w) : sum.w};
-      }
+      float4& sum = sums[turn.pair][group];
+      sum = {fmaf(term.x, upper, sum.x), fmaf(term.y, upper, sum.y), fmaf(term.z, lower, sum.z),
+             fmaf(term.w, lower, sum.w)};
     }
   }
 };

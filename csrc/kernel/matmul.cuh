@@ -76,12 +76,12 @@ MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
   Format weights(consumer, chunks.is_second(warp));
 #pragma unroll 1
   do {
-    const bool has_share = Format::has_share(chunks, warp), is_last = chunks.is_last();
+    const bool has_share = Format::has_share(chunks, warp);
     reader.read(consumer, chunks, has_share);
-#pragma unroll Format::kUnrolledPairs
+#pragma unroll
     for (int pair = 0; pair < kTilePairs; ++pair) {
       if (pair > 0 && 2 * pair >= tiles) break;
-      const Turn turn{pair, 2 * pair + 1 == tiles, is_last && 2 * pair + 2 >= tiles, has_share};
+      const Turn turn{pair, 2 * pair + 1 == tiles, has_share};
       weights.multiply_pair(consumer, sums, reader.inputs, turn);
     }
   } while (chunks.advance());
