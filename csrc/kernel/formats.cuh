@@ -1,13 +1,10 @@
-// The formats of a weight matrix: how a pair of its tiles lies in the ring, which part of a chunk a
-// warp takes, and how it multiplies that by the staged inputs.
+// The formats of a weight matrix: how a pair of its tiles lies in the ring, and how a warp
+// multiplies its share of them by the staged inputs.
 #pragma once
 
-#include "kernel/chunks.cuh"
+#include "kernel/inputs.cuh"
 
 namespace mk::matmul {
-
-constexpr int kBlock = 32;  // of the depth: a lane's inputs for one of these fill a uint4
-constexpr int kBlockStride = kConsumerWarps * kBlock;
 
 // Of one pair of tiles.
 using PairSums = float4[kGroups];
@@ -16,27 +13,26 @@ using TileSums = PairSums[kTilePairs];
 
 // Which pair of tiles a warp has got to.
 struct Turn {
-  int pair;
   bool lone;       // the job's last tile has no partner
-  bool has_share;  // a warp without a share of the chunk has zeros for inputs
+  bool keeps;      // the last slot, for the sums to pass through
+  bool has_share;  // a lane without a share of the chunk has zeros for inputs
 };
 
-// Multiplies half a block. Groups without a column multiply zeros, which is quicker than branching.
-template <int kBlocks>
-MK_DEVICE void add_products(PairSums& sums, uint4 weights, const uint4 (&inputs)[kGroups][kBlocks],
-                            int block, int half) {
+// Multiplies four of a lane's values in each tile: half of one of its blocks. Groups without a
+// column multiply zeros, which is quicker than branching.
+MK_DEVICE void add_products(PairSums& sums, uint2 upper, uint2 lower, const Inputs& inputs,
+                            int quad) {
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
-    const uint4 both = inputs[group][block];
-    ptx::mma(sums[group], weights, half ? uint2{both.z, both.w} : uint2{both.x, both.y});
+    const uint4 both = inputs[group][quad / 2];
+    ptx::mma(sums[group], {upper.x, lower.x, upper.y, lower.y},
+             quad % 2 ? uint2{both.z, both.w} : uint2{both.x, both.y});
   }
 }
 
-// A slot for each tile. The warps take turns along the depth, and each gets `kBlocks` blocks.
-template <int kBlocks = 1>
+// A slot for each tile.
 struct Bf16 {
   static constexpr int kValueBytes = 2;
-  using Inputs = uint4[kGroups][kBlocks];
 
   static MK_DEVICE void stream_pair(Producer& producer, const Chunks& chunks, int2 rows,
                                     bool lone) {
@@ -48,34 +44,28 @@ struct Bf16 {
   }
 
   static MK_DEVICE bool has_share(const Chunks& chunks, int warp) {
-    return warp * kBlock < chunks.weights.chunk;
+    return own_block(warp, 0) * kBlockValues < chunks.weights.chunk;
   }
 
-  static MK_DEVICE int column_of_lane() { return lane_id() % 8; }
-
-  static MK_DEVICE uint4 load_block(const char* row, int warp, int block) {
-    const int first = block * kBlockStride + warp * kBlock + lane_id() / 8 * 8;
-    return ptx::load_matrices(row + first * kValueBytes);
-  }
-
-  MK_DEVICE Bf16(Consumer&, bool) {}
-
-  MK_DEVICE void multiply_pair(Consumer& consumer, TileSums& sums, const Inputs& inputs,
-                               Turn turn) {
+  static MK_DEVICE void multiply_pair(Consumer& consumer, const Chunks&, PairSums& sums,
+                                      const Inputs& inputs, Turn turn) {
     const Slot first = consumer.take_slot(), second = turn.lone ? first : consumer.take_slot();
-    const char* tile = (lane_id() & 8 ? second : first).bytes();
-    const int warp = turn.has_share ? consumer.warp : 0;  // past the chunk, a slot may hold NaNs
+    uint4 upper[kBlocks], lower[kBlocks];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int unit = 4 * warp + 2 * half + lane_id() / 16;
-      const char* own = tile + offset_in_box<kTileRows>(lane_id() % 8, unit);
-      uint4 weights[kBlocks];
+    for (int i = 0; i < kBlocks; ++i) {
+      // Past the chunk, a slot may hold NaNs.
+      const int offset =
+          offset_in_box<kTileRows>(lane_id() / 4, turn.has_share ? own_block(consumer.warp, i) : 0);
+      upper[i] = *reinterpret_cast<const uint4*>(first.bytes() + offset);
+      lower[i] = *reinterpret_cast<const uint4*>(second.bytes() + offset);
+    }
+    consumer.finish_reads();
+    if (!turn.lone) consumer.release_slot(first);
+    if (!turn.keeps) consumer.release_slot(second);
 #pragma unroll
-      for (int i = 0; i < kBlocks; ++i)
-        weights[i] = ptx::load_matrices(own + i * kTileRows * kBlockStride * kValueBytes);
-      if (half == 1) consumer.release_slots(first, second);
-#pragma unroll
-      for (int i = 0; i < kBlocks; ++i) add_products(sums[turn.pair], weights[i], inputs, i, half);
+    for (int i = 0; i < kBlocks; ++i) {
+      add_products(sums, {upper[i].x, upper[i].y}, {lower[i].x, lower[i].y}, inputs, 2 * i);
+      add_products(sums, {upper[i].z, upper[i].w}, {lower[i].z, lower[i].w}, inputs, 2 * i + 1);
     }
   }
 };
@@ -85,12 +75,10 @@ struct Bf16 {
 // 128 rows and 128 values, and the scales come with the slot.
 struct Fp8 {
   static constexpr int kValueBytes = 1, kTileBytes = kSlotBytes / 2;
-  static constexpr int kBlocks = kLineBytes / kBlock;
   // The widened weights lack this factor, and the scales make up for it. Sums then have a
   // resolution of 2^-29 stored units, and a scale must be below 256.
   static constexpr float kGain = 0x1p120f;
-  using Inputs = uint4[kGroups][kBlocks];
-  static_assert(kMaxChunk / kLineBytes == kConsumerWarps);
+  static_assert(kWarpValues == kLineBytes);
 
   static MK_DEVICE void stream_pair(Producer& producer, const Chunks& chunks, int2 rows,
                                     bool lone) {
@@ -134,70 +122,41 @@ struct Fp8 {
 
   static MK_DEVICE bool has_share(const Chunks& chunks, int warp) { return chunks.has_line(warp); }
 
-  static MK_DEVICE int column_of_lane() { return lane_id() / 4; }
-
-  // A lane takes two units of its line, in an order that avoids bank conflicts for both operands.
-  // That is not the mma's usual order along the depth, but they agree on it.
-  static MK_DEVICE int own_unit(int index) {
-    return lane_id() % 4 * 2 + (index ^ lane_id() % 4 / 2);
-  }
-
-  static MK_DEVICE uint4 load_block(const char* row, int warp, int block) {
-    return reinterpret_cast<const uint4*>(row)[2 * (8 * warp + own_unit(block / 2)) + block % 2];
-  }
-
-  const int scale_pair;
-  Slot slot;
-  uint4 units[2][2];
-  float2 scales;
-
-  MK_DEVICE Fp8(Consumer& consumer, bool is_second)
-      : scale_pair(kBlockScales ? consumer.warp : is_second * kTileRows + lane_id() / 4) {}
-
   // A lone tile is paired with whatever the slot held before. Those rows' sums are never used.
-  MK_DEVICE void read(Consumer& consumer) {
-    slot = consumer.take_slot();
-    const char* line = slot.bytes() + consumer.warp * kTileRows * kLineBytes;
+  static MK_DEVICE void multiply_pair(Consumer& consumer, const Chunks& chunks, PairSums& sums,
+                                      const Inputs& inputs, Turn turn) {
+    const int warp = consumer.warp;
+    const Slot slot = consumer.take_slot();
+    uint2 weights[2][2 * kBlocks];
 #pragma unroll
-    for (int index = 0; index < 2; ++index)
+    for (int i = 0; i < kBlocks; i += 2)
 #pragma unroll
-      for (int tile = 0; tile < 2; ++tile)
-        units[index][tile] = *reinterpret_cast<const uint4*>(
-            line + tile * kTileBytes + offset_in_box<kTileRows>(lane_id() / 4, own_unit(index)));
-    scales = reinterpret_cast<const float2*>(shared().scales[slot.index])[scale_pair];
-  }
-
-  MK_DEVICE uint4 widen(int word) const {
-    const auto of_tile = [&](int tile) {
-      const uint4 unit = units[word / 4][tile];
-      const unsigned words[] = {unit.x, unit.y, unit.z, unit.w};
-      return ptx::shift_fp8_to_bf16(words[word % 4]);
-    };
-    const uint2 upper = of_tile(0), lower = of_tile(1);
-    return {upper.x, lower.x, upper.y, lower.y};
-  }
-
-  MK_DEVICE void multiply_pair(Consumer& consumer, TileSums& sums, const Inputs& inputs,
-                               Turn turn) {
-    read(consumer);
-    uint4 weights[2 * kBlocks];
+      for (int tile = 0; tile < 2; ++tile) {
+        const int offset = offset_in_box<kTileRows>(lane_id() / 4, own_block(warp, i) / 2);
+        const uint4 unit =
+            *reinterpret_cast<const uint4*>(slot.bytes() + tile * kTileBytes + offset);
+        const unsigned quads[] = {unit.x, unit.y, unit.z, unit.w};
 #pragma unroll
-    for (int word = 0; word < 2 * kBlocks; ++word) weights[word] = widen(word);
+        for (int j = 0; j < 4; ++j) weights[tile][2 * i + j] = ptx::shift_fp8_to_bf16(quads[j]);
+      }
+    const int own_scales = kBlockScales ? warp : chunks.is_second(warp) * kTileRows + lane_id() / 4;
+    const float2 scales = reinterpret_cast<const float2*>(shared().scales[slot.index])[own_scales];
     const float upper = scales.x * kGain, lower = scales.y * kGain;
-    consumer.release_slots(slot, slot);
+    consumer.finish_reads();
+    if (!turn.keeps) consumer.release_slot(slot);
     // Two chains of products hide each other's latency.
     constexpr int kChains = kGroups == 1 ? 2 : 1;
     PairSums lines[kChains] = {};
 #pragma unroll
-    for (int word = 0; word < 2 * kBlocks; ++word)
-      add_products(lines[word % kChains], weights[word], inputs, word / 2, word % 2);
+    for (int quad = 0; quad < 2 * kBlocks; ++quad)
+      add_products(lines[quad % kChains], weights[0][quad], weights[1][quad], inputs, quad);
     if (!turn.has_share) return;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       float4 term = lines[0][group];
       if (const float4 other = lines[kChains - 1][group]; kChains > 1)
         term = {term.x + other.x, term.y + other.y, term.z + other.z, term.w + other.w};
-      float4& sum = sums[turn.pair][group];
+      float4& sum = sums[group];
       sum = {fmaf(term.x, upper, sum.x), fmaf(term.y, upper, sum.y), fmaf(term.z, lower, sum.z),
              fmaf(term.w, lower, sum.w)};
     }

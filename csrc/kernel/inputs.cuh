@@ -5,14 +5,13 @@
 #pragma once
 
 #include "kernel/chunks.cuh"
-#include "kernel/ops/norm.cuh"
 
 namespace mk::matmul {
 
 constexpr int kPieceRows = kStageRows / 2, kPieceChunks = std::min(kPieceRows, 8);
 
 // Stages chunks that have all of a wide batch's columns, one in each piece.
-MK_DEVICE void stage_whole_chunks(Stager& stager, const Product& product, bool needs_rms) {
+MK_DEVICE void stage_whole_chunks(Stager& stager, const Product& product) {
   const int depth = product.weights.depth, chunk = product.weights.chunk;
   const bf16* input = product.input;
 #pragma unroll 1
@@ -24,17 +23,15 @@ MK_DEVICE void stage_whole_chunks(Stager& stager, const Product& product, bool n
 #pragma unroll
         for (int column = 0; column < kColumns; ++column, from += depth)
           ptx::copy_bulk(piece.row(column), from, chunk * sizeof(bf16), landed);
-      // Only the epilogue needs the RMS, so it is summed while the last piece is being copied.
-      if (needs_rms && left == chunk) norm::measure(stager.step);
     });
   }
 }
 
 // Lanes 2i and 2i + 1 have the experts of the piece's chunk i.
-MK_DEVICE void stage(Stager& stager, const Job& job, bool needs_rms) {
+MK_DEVICE void stage(Stager& stager, const Job& job) {
   const Chunks chunks(job);
   if (kColumns >= kPieceRows && chunks.experts == 0 && __popc(job.columns) == kColumns)
-    return stage_whole_chunks(stager, job.product, needs_rms);
+    return stage_whole_chunks(stager, job.product);
   const int depth = chunks.weights.depth, row_bytes = chunks.weights.chunk * sizeof(bf16);
   const unsigned each = unsigned(depth) / chunks.weights.chunk, second = lane_id() % 2;
   const unsigned experts = max(chunks.experts, 1),
@@ -66,7 +63,6 @@ MK_DEVICE void stage(Stager& stager, const Job& job, bool needs_rms) {
                        row_bytes, landed);
       __syncwarp();
       shared().piece_chunks[stager.next.index] = count;
-      if (needs_rms && done == all) norm::measure(stager.step);
     });
   }
 }
@@ -75,34 +71,46 @@ MK_DEVICE unsigned group_of(unsigned columns, int group) {
   return columns >> group * kGroupColumns & 0xff;
 }
 
+// A consumer warp takes 128 values of a chunk, and a lane four blocks of those, of one row or
+// column.
+constexpr int kWarpValues = kMaxChunk / kConsumerWarps, kBlockValues = 8, kBlocks = 4;
+using Inputs = uint4[kGroups][kBlocks];
+
+// Where a lane's block lies in the chunk. The order avoids bank conflicts in the ring. It is not
+// the mma's usual order along the depth, but both operands agree on it.
+MK_DEVICE int own_block(int warp, int block) {
+  const int part = lane_id() % 4;
+  return warp * (kWarpValues / kBlockValues) + part * kBlocks + (block ^ (part & 2));
+}
+
 // Holds a consumer warp's inputs for one chunk at a time.
-template <class Format>
 struct InputReader {
-  typename Format::Inputs inputs;
+  Inputs inputs;
   int chunks_left = 0;  // in the current piece
 
   MK_DEVICE void read(Consumer& consumer, const Chunks& chunks, bool has_share) {
     const unsigned columns = has_share ? chunks.columns(chunks.is_second(consumer.warp)) : 0;
     const Piece piece{consumer.next_row};
-    const char* rows[kGroups];
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const int column = kColumns > 1 ? group * kGroupColumns + Format::column_of_lane() : 0;
-      const int row = __popc(columns & ((1u << column) - 1));
-      rows[group] = columns >> column & 1 ? piece.row(row) : shared().zeros;
-    }
     consumer.next_row += chunks.staged_rows();
     if (chunks_left == 0) {
       consumer.take_piece();
       chunks_left = shared().piece_chunks[consumer.pieces.index];
     }
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group)
+    for (int group = 0; group < kGroups; ++group) {
+      const int column = kColumns > 1 ? group * kGroupColumns + lane_id() / 4 : 0;
+      const char* row = piece.row(__popc(columns & ((1u << column) - 1)));
+      // Odd columns load their blocks in swapped pairs, which avoids the even ones' banks.
+      const bool odd = kColumns >= kGroupColumns && lane_id() & 4;
+      uint4 raw[kBlocks];
 #pragma unroll
-      for (int i = 0; i < sizeof(inputs[0]) / sizeof(uint4); ++i)
-        inputs[group][i] = kGroups == 1 || group_of(columns, group)
-                               ? Format::load_block(rows[group], consumer.warp, i)
-                               : uint4{};
+      for (int i = 0; i < kBlocks; ++i)
+        raw[i] = columns >> column & 1
+                     ? reinterpret_cast<const uint4*>(row)[own_block(consumer.warp, i) ^ odd]
+                     : uint4{};
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) inputs[group][i] = odd ? raw[i ^ 1] : raw[i];
+    }
     if (--chunks_left > 0) return;
     consumer.finish_reads();
     consumer.release_piece(0);

@@ -93,18 +93,18 @@ MK_DEVICE void run_producer(const Step& step, const TensorMaps& maps) {
 MK_DEVICE void run_stager(const Step& step) {
   Stager stager{step};
   timeline::FirstTime<Event::kWaiting> waiting;
-  int last_reached = kNoCounter, last_measured = kNoCounter;
+  int last_reached = kNoCounter, last_residual = kNoCounter;
   const auto stage = [&](const Job& job) {
     const int counter = job.input.counter;
     waiting.stamp(step, job.task);
-    if (counter != kNoCounter && counter != last_reached && counter != last_measured)
+    if (counter != kNoCounter && counter != last_reached && counter != last_residual)
       stager.unready = &job;
     else
       stager.ready.stamp(step, job.task);
     last_reached = counter;
     if (is_product(job.op)) {
-      matmul::stage(stager, job, job.product.normed && counter != last_measured);
-      if (job.product.normed) last_measured = counter;
+      matmul::stage(stager, job);
+      if (job.product.normed) last_residual = counter;
     } else if (job.op == Op::kAttention) {
       attention::stage(stager, job);
     } else if (is_delta_net(job.op)) {
@@ -122,6 +122,7 @@ MK_DEVICE void run_consumer(const Step& step, int warp) {
   for (; consumer.job().op != Op::kEnd; consumer.next_job()) {
     const Op op = consumer.job().op;
     if (is_product(op)) {
+      if (kExperts > 1 && op == Op::kGateUp) gate_up::weigh(consumer);
       matmul::compute(consumer, [&](const Job& job, matmul::Sums sums) {
         switch (op) {
           case Op::kQkv:
@@ -161,10 +162,16 @@ MK_DEVICE void run_consumer(const Step& step, int warp) {
 // the SM's watchdog too, so it stays until the other roles are done.
 MK_DEVICE void run_storer(const Step& step) {
   Cursor<kJobs> cursor;
-  for (;; cursor.advance()) {
+  for (int last_measured = kNoCounter;; cursor.advance()) {
     watch(shared().job_planned[cursor.index], cursor.parity);
     const Job& job = shared().jobs[cursor.index];
     if (job.op == Op::kEnd) break;
+    if (is_product(job.op) && job.product.normed && job.input.counter != last_measured) {
+      last_measured = job.input.counter;
+      await(step, job.input, job.task);
+      norm::measure(step);
+      warp_arrive(shared().measured);
+    }
     const int signal = job.signal;
     watch(shared().job_computed[cursor.index], cursor.parity);
     if (signal != kNoCounter) {
@@ -187,7 +194,7 @@ MK_DEVICE void set_up_barriers() {
   }
   if (i < kPieces) ptx::init(s.piece_full[i], 1), ptx::init(s.piece_free[i], kConsumerWarps);
   if (i < kSlots) ptx::init(s.slot_full[i], 1), ptx::init(s.slot_free[i], kConsumerWarps);
-  if (i == 0) ptx::init(s.routed, kConsumerWarps);
+  if (i == 0) ptx::init(s.routed, kConsumerWarps), ptx::init(s.measured, 1);
   ptx::fence_shared_for_copy_engine();
 }
 
@@ -204,8 +211,6 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
     reinterpret_cast<uint4*>(step.next_bank)[i] = {};
   ptx::check_shared_memory();
   set_up_barriers();
-  if (threadIdx.x < sizeof(Workspace::zeros) / sizeof(uint4))
-    reinterpret_cast<uint4*>(shared().zeros)[threadIdx.x] = {};
   if (threadIdx.x < kExpertsInLanes) shared().takers[threadIdx.x] = 0;
   if (threadIdx.x < kColumns) shared().position[threadIdx.x] = position;
   if (threadIdx.x < kTurnedPairs) shared().rope_frequencies[threadIdx.x] = frequency;

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernel/formats.cuh"
-#include "kernel/inputs.cuh"
+#include "kernel/ops/norm.cuh"
 
 namespace mk::matmul {
 
@@ -65,53 +65,54 @@ MK_DEVICE void stream(Producer& producer, const Job& job) {
   if (is_fp8(job.product.weights))
     stream_as<Fp8>(producer, job);
   else
-    stream_as<Bf16<>>(producer, job);
+    stream_as<Bf16>(producer, job);
 }
 
+// Unless the job carries, it keeps the last slot.
 template <class Format>
-MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
-  const int tiles = consumer.job().product.tiles, warp = consumer.warp;
+MK_DEVICE void multiply(Consumer& consumer, TileSums& sums, bool carries) {
+  const int tiles = consumer.job().product.tiles;
   Chunks chunks(consumer.job());
-  InputReader<Format> reader;
-  Format weights(consumer, chunks.is_second(warp));
+  InputReader reader;
 #pragma unroll 1
   do {
-    const bool has_share = Format::has_share(chunks, warp);
+    const bool has_share = Format::has_share(chunks, consumer.warp);
+    const bool ends_sums = chunks.is_last() && !carries;
     reader.read(consumer, chunks, has_share);
 #pragma unroll
     for (int pair = 0; pair < kTilePairs; ++pair) {
       if (pair > 0 && 2 * pair >= tiles) break;
-      const Turn turn{pair, 2 * pair + 1 == tiles, has_share};
-      weights.multiply_pair(consumer, sums, reader.inputs, turn);
+      const Turn turn{2 * pair + 1 == tiles, ends_sums && 2 * pair + 2 >= tiles, has_share};
+      Format::multiply_pair(consumer, chunks, sums[pair], reader.inputs, turn);
     }
   } while (chunks.advance());
 }
 
-// Branches among the products would cost more than the products. So the loop is built once for each
-// number of blocks that the model's BF16 matrices can give a warp.
-template <int kBlocks = kMaxChunk / kBlockStride>
-MK_DEVICE void multiply_bf16(Consumer& consumer, TileSums& sums) {
-  constexpr bool kOccurs = kBf16BlockCounts >> kBlocks & 1,
-                 kHasFewer = kBf16BlockCounts % (1 << kBlocks);
-  const int last_block = (kBlocks - 1) * kBlockStride + consumer.warp * kBlock;
-  if constexpr (kOccurs)
-    if (!kHasFewer || last_block < consumer.job().product.weights.chunk)
-      return multiply<Bf16<kBlocks>>(consumer, sums);
-  if constexpr (kHasFewer) multiply_bf16<kBlocks - 1>(consumer, sums);
-}
+// Each warp's sums for one group of columns. They borrow a slot, which leaves more for the ring.
+struct SumTable {
+  using Table = float[kConsumerWarps][kGroupColumns][kMaxTiles * kTileRows];
+  static_assert(sizeof(Table) <= kSlotBytes);
+
+  Slot slot;
+
+  // The swizzle spreads the pairs of columns over the banks.
+  MK_DEVICE float& at(int warp, int column, int row) const {
+    return (*reinterpret_cast<Table*>(ring_slot(slot.index)))[warp][column][row ^ column / 2 * 8];
+  }
+};
 
 // Adds the warps' sums for the first group of columns, and hands warp w the group's column w.
-MK_DEVICE float2 add_across_warps(const TileSums& sums, bool wanted) {
-  sync_consumers();  // the previous sums have been read
+MK_DEVICE float2 add_across_warps(int own_warp, const TileSums& sums, SumTable table, bool wanted) {
+  sync_consumers();  // the slot's weights, or the previous sums, have been read
 #pragma unroll
   for (int odd = 0; odd < 2; ++odd) {
     const int column = lane_id() % 4 * 2 + odd;
     if (column >= kColumns) continue;
-    float* own = shared().warp_sums[warp_id()][column] + lane_id() / 4;
 #pragma unroll
     for (int pair = 0; pair < kTilePairs; ++pair) {
-      own[2 * pair * kTileRows] = odd ? sums[pair][0].y : sums[pair][0].x;
-      own[(2 * pair + 1) * kTileRows] = odd ? sums[pair][0].w : sums[pair][0].z;
+      const int row = 2 * pair * kTileRows + lane_id() / 4;
+      table.at(own_warp, column, row) = odd ? sums[pair][0].y : sums[pair][0].x;
+      table.at(own_warp, column, row + kTileRows) = odd ? sums[pair][0].w : sums[pair][0].z;
     }
   }
   sync_consumers();
@@ -119,8 +120,7 @@ MK_DEVICE float2 add_across_warps(const TileSums& sums, bool wanted) {
   if (wanted) {
 #pragma unroll
     for (int warp = 0; warp < kConsumerWarps; ++warp) {
-      const float2 part =
-          reinterpret_cast<const float2*>(shared().warp_sums[warp][warp_id()])[lane_id()];
+      const float2 part = reinterpret_cast<const float2&>(table.at(warp, own_warp, 2 * lane_id()));
       total.x += part.x, total.y += part.y;
     }
   }
@@ -140,13 +140,16 @@ MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
   static_assert(kGroupColumns == kConsumerWarps);
   TileSums sums = {};
   for (;; consumer.next_job()) {
+    const bool carries = kHasSharedExpert && consumer.job().carries;
     if (is_fp8(consumer.job().product.weights))
-      multiply<Fp8>(consumer, sums);
+      multiply<Fp8>(consumer, sums, carries);
     else
-      multiply_bf16(consumer, sums);
-    if (!kHasSharedExpert || !consumer.job().carries) break;
+      multiply<Bf16>(consumer, sums, carries);
+    if (!carries) break;
   }
   const Job& job = consumer.job();
+  const SumTable table{consumer.last_slot()};
+  if (job.product.normed) consumer.await_rms();
   const unsigned columns = kColumns > 1 ? job.columns : 1;
   const bool has_rows = lane_id() < job.product.tiles * kTileRows / 2;
 #pragma unroll 1
@@ -154,7 +157,9 @@ MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
     if (group_of(columns, group) == 0) continue;
     const int column = group * kGroupColumns + consumer.warp;
     const bool has_column = columns >> column & 1;
-    const float2 total = add_across_warps(sums, has_column && has_rows);
+    const float2 total = add_across_warps(consumer.warp, sums, table, has_column && has_rows);
+    if (columns >> group * kGroupColumns >> kGroupColumns == 0)
+      consumer.release_slots(table.slot, table.slot);
     if (!has_column) continue;
     const float scale = job.product.normed ? shared().inverse_rms[column] : 1.f;
     float2 pair{total.x * scale, total.y * scale};

@@ -130,6 +130,8 @@ struct Consumer {
   Cursor<kPieces> pieces;
   Cursor<kSlots> slots;
   int next_row = 0;
+  Cursor<1> measurements;
+  int last_measured = kNoCounter;
   timeline::FirstTime<Event::kComputing> computing;
 
   MK_DEVICE const Job& job() const { return shared().jobs[jobs.index]; }
@@ -162,12 +164,22 @@ struct Consumer {
     release_piece(0);
   }
 
+  // The storer measures each residual once, for the first job that reads it.
+  MK_DEVICE void await_rms() {
+    if (job().input.counter == last_measured) return;
+    last_measured = job().input.counter;
+    measurements.await_filled(&shared().measured);
+    measurements.advance();
+  }
+
   MK_DEVICE Slot take_slot() {
     slots.await_filled(shared().slot_full);
     const Slot slot{slots.index};
     slots.advance();
     return slot;
   }
+
+  MK_DEVICE Slot last_slot() const { return {slots.back(1).index}; }
 
   // Reads of shared memory can be queued behind a slow global access. Without this, a release could
   // overtake them, and the next copy would overwrite a slot or a piece before they ran.
@@ -176,12 +188,16 @@ struct Consumer {
     __syncwarp();
   }
 
+  // Follows `finish_reads`.
+  MK_DEVICE void release_slot(Slot slot) const {
+    if (lane_id() == 0) ptx::arrive(shared().slot_free[slot.index]);
+  }
+
   // The two may be the same slot.
   MK_DEVICE void release_slots(Slot first, Slot second) const {
     finish_reads();
-    if (lane_id() == 0) ptx::arrive(shared().slot_free[first.index]);
-    if (lane_id() == 0 && second.index != first.index)
-      ptx::arrive(shared().slot_free[second.index]);
+    release_slot(first);
+    if (second.index != first.index) release_slot(second);
   }
 };
 

@@ -12,8 +12,8 @@ constexpr int kConsumerWarps = 8;
 enum Role { kPlanner = kConsumerWarps, kProducer, kStager, kStorer, kWarps };
 
 constexpr int kSlotBytes = kTileRows * kMaxChunk * sizeof(bf16);
-// The padding spreads any 8 successive rows of the staging area over all banks.
-constexpr int kRowBytes = kMaxChunk * sizeof(bf16) + 16;
+// The staging area has no padding, since copies that land off 128-byte lines are much slower.
+constexpr int kRowBytes = kMaxChunk * sizeof(bf16);
 
 constexpr int kGroupColumns = 8;
 constexpr int kGroups = (kColumns + kGroupColumns - 1) / kGroupColumns;
@@ -30,9 +30,6 @@ constexpr int kStageRows =
 // Everything but the ring, which takes what is left.
 struct Workspace {
   alignas(128) char stage[kStageRows][kRowBytes];
-  char zeros[kRowBytes];  // stands in for a column that is not in a job
-  float warp_sums[kConsumerWarps][kColumns < kGroupColumns ? kColumns : kGroupColumns]
-                 [kMaxTiles * kTileRows + 4];
   uint4 router[kOwnedRows / kTileRows][kRouterRows];
   float4 peaks_and_masses[kConsumerWarps][4];  // of each pair of query heads
   float2 residual[kColumns][kOwnedRows / 2];
@@ -45,13 +42,14 @@ struct Workspace {
 
   // The current layer's routing.
   unsigned choices[kColumns][kTopK];
+  float expert_weights[kColumns];    // in the current job
   unsigned takers[kExpertsInLanes];  // a bit for each column that chose the expert
   alignas(8) UsedExpert used[kMaxUsedExperts];
 
   Job jobs[kJobs];
   Barrier job_planned[kJobs], job_computed[kJobs], job_free[kJobs];
   int piece_chunks[kPieces];  // of a product's inputs
-  Barrier routed;
+  Barrier routed, measured;
   Barrier piece_full[kPieces], piece_free[kPieces];
   Barrier slot_full[kMostSlots], slot_free[kMostSlots];
 

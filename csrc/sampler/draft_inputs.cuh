@@ -37,7 +37,7 @@ struct MkDraftModel {
 
 namespace mk::sampler {
 
-constexpr int kInputThreads = 256;
+constexpr int kInputThreads = 1024;  // so that a thread makes few round trips to memory
 constexpr int kCopyBlocks = 64;
 
 // Where each row's chain of guesses stands.

@@ -112,13 +112,6 @@ def header(geometry: Geometry, columns: int, timeline: bool) -> str:
     return "\n".join([*lines, "}", ""])
 
 
-def _block_counts(geometry: Geometry) -> int:
-    """Bit n is set if some BF16 matrix gives a warp n blocks of a chunk."""
-    chunks = (rows.chunk for rows in geometry.row_formats if rows.value_bytes == 2)
-    counts = {whole(chunk / 256) for chunk in chunks for whole in (math.floor, math.ceil)}
-    return sum(1 << count for count in counts - {0})
-
-
 def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, int | float]:
     spec, mixer, experts = geometry.spec, geometry.attention, geometry.experts
     return {
@@ -172,7 +165,6 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "TileRows": TILE_ROWS,
         "LineValues": LINE_BYTES // 2,
         "MaxChunk": MAX_CHUNK,
-        "Bf16BlockCounts": _block_counts(geometry),
         "WeightMaps": len(geometry.row_formats),
         "MaxTiles": MAX_TILES,
         "SliceValues": SLICE_VALUES,

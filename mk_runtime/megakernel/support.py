@@ -40,8 +40,8 @@ def why_shape_unsupported(geometry: Geometry) -> str | None:
             not recurrent.key_size == recurrent.value_size == STATE_SIZE
         ),
         f"a convolution over {recurrent.conv_width} tokens": recurrent.conv_width != CONV_WIDTH,
-        "Gated DeltaNet whose value heads are more than 128, or no multiple of 4": (
-            spec.delta_net is not None and recurrent.value_heads not in range(4, 129, 4)
+        "Gated DeltaNet whose value heads are more than 64, or no multiple of 4": (
+            spec.delta_net is not None and recurrent.value_heads not in range(4, 65, 4)
         ),
         "softmax routing that is not renormalised": any(
             mlp.scoring == "softmax" and not mlp.renormalise for mlp in routers

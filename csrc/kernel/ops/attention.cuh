@@ -10,8 +10,8 @@
 namespace mk::attention {
 
 constexpr int kStagedHeadBytes = kHeadSize * sizeof(bf16);
-constexpr int kHeadStride = kStagedHeadBytes + 16 * kRowsOfHeads;  // within a staged row
-static_assert((kGroup + 1) / kRowsOfHeads * kHeadStride + kStagedHeadBytes <= kRowBytes);
+static_assert(((kGroup + 1) / kRowsOfHeads + 1) * kStagedHeadBytes + 16 * (kGroup + 1) <=
+              kRowBytes);
 
 // Where the keys or values of one of the job's pages start in their pool.
 MK_DEVICE int pool_row(const Job& job, int page, bool values) {
@@ -29,7 +29,7 @@ MK_DEVICE void stream(Producer& producer, const Job& job) {
 // A position's queries, key and value, placed so that 8 heads fall into different banks.
 MK_DEVICE char* staged_head(Piece piece, int draft_index, int head) {
   return piece.row(kRowsOfHeads * draft_index + head % kRowsOfHeads) +
-         head / kRowsOfHeads * kHeadStride;
+         head / kRowsOfHeads * kStagedHeadBytes + 16 * head;
 }
 
 MK_DEVICE void stage(Stager& stager, const Job& job) {

@@ -11,6 +11,8 @@ namespace mk::delta_net {
 
 // One position's row of the staging area.
 struct Staged {
+  static constexpr int kSkew = 32;  // puts adjacent positions into different banks
+
   // The convolution replaces them. The padding puts queries and keys into different banks.
   unsigned channels[kParts][kPartPairs + 16];
   unsigned gates[kPartPairs];
@@ -19,10 +21,10 @@ struct Staged {
   float decay, beta;
 
   static MK_DEVICE Staged& of(Piece piece, int draft_index) {
-    return *reinterpret_cast<Staged*>(piece.row(draft_index));
+    return *reinterpret_cast<Staged*>(piece.row(draft_index) + draft_index % 2 * kSkew);
   }
 };
-static_assert(sizeof(Staged) <= kRowBytes && kMaxPositions <= kConsumerWarps);
+static_assert(sizeof(Staged) + Staged::kSkew <= kRowBytes && kMaxPositions <= kConsumerWarps);
 
 // The keys and queries of four positions, in turn, are the narrow operand of an mma. Lane i then
 // gets the products of the quartet's position i % 4.

@@ -12,18 +12,21 @@ MK_DEVICE void plan(Planner& planner) {
   const Layer& layer = planner.layer;
   const bf16* activations = planner.step.activations;
   const bool routed = top_k::is_routed(layer);
-  if (kHasSharedExpert && routed)
-    planner.emit(false, 0, [&](Job& job) {
-      job.carries = true;
-      matmul::describe_owned(job, task, layer.shared_down,
-                             activations + kSharedExpert * kMaxColumns * layer.down.depth);
-    });
+  const bool has_shared = kHasSharedExpert && routed;
   const norm::Publication next = norm::prepare_input(planner, task.layer + 1);
-  planner.emit(true, next.word, [&](Job& job) {
+  planner.emit(!has_shared, next.word, [&](Job& job) {
+    job.carries = has_shared;
     job.router_layer = next.router_layer;
     matmul::describe_owned(job, task, layer.down, activations);
     job.product.experts = routed ? planner.used_experts : 0;
   });
+  // The short job goes last, so that its input is staged while the long one runs.
+  if (has_shared)
+    planner.emit(true, next.word, [&](Job& job) {
+      job.router_layer = next.router_layer;
+      matmul::describe_owned(job, task, layer.shared_down,
+                             activations + kSharedExpert * kMaxColumns * layer.down.depth);
+    });
   if (task.first == 0 && routed) top_k::report(planner);
 }
 

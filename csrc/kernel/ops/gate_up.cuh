@@ -62,10 +62,20 @@ MK_DEVICE void plan(Planner& planner) {
 }
 
 MK_DEVICE float weight_of(const Step& step, const Job& job, int column) {
-  if (kExperts == 1 || job.expert == kDense) return 1;
+  if (job.expert == kDense) return 1;
   if (!is_shared(job.expert)) return top_k::weight_of(column, job.expert);
   const long long sum = __ldcg(router::sum_of(step, job.layer, column, kSharedExpert));
   return sigmoid(sum / router::kFixedPoint * shared().inverse_rms[column]);
+}
+
+// Runs before the product, when the expert's weights are often still on their way.
+MK_DEVICE void weigh(Consumer& consumer) {
+  const Job& job = consumer.job();
+  consumer.await_rms();
+#pragma unroll 1
+  for (int column = consumer.warp; column < kColumns; column += kConsumerWarps)
+    if (job.columns >> column & 1)
+      shared().expert_weights[column] = weight_of(consumer.step, job, column);
 }
 
 MK_DEVICE void finish(const Step& step, const Job& job, matmul::Sums sums) {
@@ -73,7 +83,7 @@ MK_DEVICE void finish(const Step& step, const Job& job, matmul::Sums sums) {
   const float2 gate = sums.pair;
   const float2 up = {from_partner(gate.x, kTileLanes), from_partner(gate.y, kTileLanes)};
   const int tile = lane_id() / kTileLanes;
-  const float weight = weight_of(step, job, sums.column);
+  const float weight = kExperts > 1 ? shared().expert_weights[sums.column] : 1;
   if (!sums.present || tile % 2) return;
   const auto silu = [](float x) { return x * sigmoid(x); };
   const int row = tile / 2 * kTileRows + lane_id() % kTileLanes * 2;

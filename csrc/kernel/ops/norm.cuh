@@ -57,7 +57,7 @@ MK_DEVICE void add_and_publish(const Step& step, const Job& job, int column, flo
   publish(step, job, column, {before.x + update.x, before.y + update.y}, present);
 }
 
-// Called by the stager once all owners have published. A team of lanes sums each column.
+// Called by the storer once all owners have published. A team of lanes sums each column.
 MK_DEVICE void measure(const Step& step) {
   constexpr int kAtOnce = kColumns < 8 ? kColumns : 8, kTeam = 32 / kAtOnce;
 #pragma unroll 2
