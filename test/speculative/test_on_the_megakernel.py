@@ -31,7 +31,7 @@ VOCABULARY = 32
 @pytest.fixture(scope="module")
 def target():
     """Every token takes every expert, so that rounding cannot flip the routing."""
-    sizes = {"hidden_size": 128, "head_dim": 64, "vocab_size": VOCABULARY, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 128, "head_dim": 128, "vocab_size": VOCABULARY, "num_hidden_layers": 2}
     sizes |= {"prefix_dense_intermediate_size": 64, "intermediate_size": 64}
     return small_checkpoint(**sizes, num_experts_per_tok=8)
 
