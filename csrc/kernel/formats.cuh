@@ -14,7 +14,7 @@ using TileSums = PairSums[kTilePairs];
 // Which pair of tiles a warp has got to.
 struct Turn {
   bool lone;       // the job's last tile has no partner
-  bool keeps;      // the last slot, for the sums to pass through
+  bool last;       // of the job, whose sums then pass through the last slot
   bool has_share;  // a lane without a share of the chunk has zeros for inputs
 };
 
@@ -61,7 +61,7 @@ struct Bf16 {
     }
     consumer.finish_reads();
     if (!turn.lone) consumer.release_slot(first);
-    if (!turn.keeps) consumer.release_slot(second);
+    if (!turn.last) consumer.release_slot(second);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       add_products(sums, {upper[i].x, upper[i].y}, {lower[i].x, lower[i].y}, inputs, 2 * i);
@@ -143,7 +143,7 @@ struct Fp8 {
     const float2 scales = reinterpret_cast<const float2*>(shared().scales[slot.index])[own_scales];
     const float upper = scales.x * kGain, lower = scales.y * kGain;
     consumer.finish_reads();
-    if (!turn.keeps) consumer.release_slot(slot);
+    if (!turn.last) consumer.release_slot(slot);
     // Two chains of products hide each other's latency.
     constexpr int kChains = kGroups == 1 ? 2 : 1;
     PairSums lines[kChains] = {};

@@ -12,6 +12,7 @@
 #include "kernel/ops/join.cuh"
 #include "kernel/ops/prefetch.cuh"
 #include "kernel/ops/qkv.cuh"
+#include "kernel/ops/shared_expert.cuh"
 
 namespace mk {
 
@@ -55,6 +56,8 @@ MK_DEVICE void run_planner(const Step& step, unsigned active) {
       default:
         if (is_delta_net(task.op))
           delta_net::plan(planner);
+        else if (is_shared_expert(task.op))
+          shared_expert::plan(planner);
         else
           is_join(task.op) ? join::plan(planner) : head::plan(planner);
     }
@@ -138,6 +141,7 @@ MK_DEVICE void run_consumer(const Step& step, int warp) {
             down::finish(step, job, sums);
             break;
           default:
+            if (is_shared_expert(op)) return shared_expert::finish(sums);
             is_join(op) ? join::finish(step, job, sums) : head::finish(step, job, sums);
         }
       });

@@ -68,7 +68,7 @@ struct Job {
   Wait input;
   int signal;        // kNoCounter on all but a task's last job
   unsigned columns;  // a bit for each batch column that takes part
-  bool carries;      // the next job continues these sums, so there is no epilogue yet
+  bool carries;      // the next job continues this attention, so nothing is stored yet
   int router_layer;  // whose router a published residual feeds, or kNoLayer
   int expert;        // whose routing weight applies, or kDense
   int layer;
@@ -85,15 +85,16 @@ struct Job {
     Range slices;        // of the attention partials, to merge
     AlternateRows rows;  // to prefetch
   };
-  // One for each lane; the operation gives them their meaning. With biases, a product has a second
-  // for each lane, which holds those of its two rows.
-  unsigned words[kBiases ? 64 : 32];
+  // One for each lane; the operation gives them their meaning. With biases, a product has one more
+  // for each pair of its rows.
+  unsigned words[32 + kBiases * kMaxTiles * kTileRows / 2];
 };
 
 MK_DEVICE bool is_product(Op op) { return op >= Op::kQkv; }
-// These two are no cases of the switches, so that other models' builds have no trace of them.
+// These three are no cases of the switches, so that other models' builds have no trace of them.
 MK_DEVICE bool is_join(Op op) { return kDrafter && op == Op::kJoin; }
 MK_DEVICE bool is_delta_net(Op op) { return kHasDeltaNet && op == Op::kDeltaNet; }
+MK_DEVICE bool is_shared_expert(Op op) { return kHasSharedExpert && op >= Op::kSharedGateUp; }
 MK_DEVICE bool is_shared(int expert) { return kHasSharedExpert && expert == kSharedExpert; }
 MK_DEVICE bool is_fp8(const Matrix& weights) { return kHasFp8 && weights.scales != nullptr; }
 

@@ -10,11 +10,18 @@
 
 namespace mk::matmul {
 
-// What an epilogue gets: one warp has one column, and lane i has rows 2i and 2i + 1 of the job.
+// In an epilogue, a warp has up to 64 rows of one column. A narrow batch leaves half of the warps
+// without a column, so its jobs can be taller, and those warps take the further rows.
+constexpr int kWarpRows = 64, kColumnWarps = kMaxTiles * kTileRows > kWarpRows ? 4 : kConsumerWarps;
+static_assert(kColumnWarps >= std::min(kColumns, kGroupColumns) && kOwnedRows <= kWarpRows);
+
+MK_DEVICE int column_of(int group, int warp) { return group * kGroupColumns + warp % kColumnWarps; }
+
+// What a lane gets in an epilogue: two adjacent rows of the job.
 struct Sums {
-  int column;
+  int column, row;
   float2 pair;
-  bool present;  // false on lanes past the job's last row
+  bool present;  // false past the job's last row
 };
 
 // `row_of` gives the row of `weights` at which each of the job's tiles starts.
@@ -68,41 +75,41 @@ MK_DEVICE void stream(Producer& producer, const Job& job) {
     stream_as<Bf16>(producer, job);
 }
 
-// Unless the job carries, it keeps the last slot.
+// It keeps the last slot.
 template <class Format>
-MK_DEVICE void multiply(Consumer& consumer, TileSums& sums, bool carries) {
+MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
   const int tiles = consumer.job().product.tiles;
   Chunks chunks(consumer.job());
   InputReader reader;
 #pragma unroll 1
   do {
     const bool has_share = Format::has_share(chunks, consumer.warp);
-    const bool ends_sums = chunks.is_last() && !carries;
     reader.read(consumer, chunks, has_share);
 #pragma unroll
     for (int pair = 0; pair < kTilePairs; ++pair) {
       if (pair > 0 && 2 * pair >= tiles) break;
-      const Turn turn{2 * pair + 1 == tiles, ends_sums && 2 * pair + 2 >= tiles, has_share};
+      const Turn turn{2 * pair + 1 == tiles, chunks.is_last() && 2 * pair + 2 >= tiles, has_share};
       Format::multiply_pair(consumer, chunks, sums[pair], reader.inputs, turn);
     }
   } while (chunks.advance());
 }
 
-// Each warp's sums for one group of columns. They borrow a slot, which leaves more for the ring.
+// The sums of one group of columns, from each warp to each. They borrow a slot, which leaves more
+// room for the ring.
 struct SumTable {
-  using Table = float[kConsumerWarps][kGroupColumns][kMaxTiles * kTileRows];
+  using Table = float[kConsumerWarps][kConsumerWarps][kWarpRows];
   static_assert(sizeof(Table) <= kSlotBytes);
 
   Slot slot;
 
   // The swizzle spreads the pairs of columns over the banks.
-  MK_DEVICE float& at(int warp, int column, int row) const {
-    return (*reinterpret_cast<Table*>(ring_slot(slot.index)))[warp][column][row ^ column / 2 * 8];
+  MK_DEVICE float& at(int from, int to, int row) const {
+    return (*reinterpret_cast<Table*>(ring_slot(slot.index)))[from][to][row ^ to / 2 * 8];
   }
 };
 
-// Adds the warps' sums for the first group of columns, and hands warp w the group's column w.
-MK_DEVICE float2 add_across_warps(int own_warp, const TileSums& sums, SumTable table, bool wanted) {
+// Adds the warps' sums for the first group of columns, and hands each warp its part.
+MK_DEVICE float2 add_across_warps(int warp, const TileSums& sums, SumTable table, bool wanted) {
   sync_consumers();  // the slot's weights, or the previous sums, have been read
 #pragma unroll
   for (int odd = 0; odd < 2; ++odd) {
@@ -110,17 +117,18 @@ MK_DEVICE float2 add_across_warps(int own_warp, const TileSums& sums, SumTable t
     if (column >= kColumns) continue;
 #pragma unroll
     for (int pair = 0; pair < kTilePairs; ++pair) {
-      const int row = 2 * pair * kTileRows + lane_id() / 4;
-      table.at(own_warp, column, row) = odd ? sums[pair][0].y : sums[pair][0].x;
-      table.at(own_warp, column, row + kTileRows) = odd ? sums[pair][0].w : sums[pair][0].z;
+      const int first_row = 2 * pair * kTileRows, row = first_row % kWarpRows + lane_id() / 4;
+      const int to = column + first_row / kWarpRows * kColumnWarps;
+      table.at(warp, to, row) = odd ? sums[pair][0].y : sums[pair][0].x;
+      table.at(warp, to, row + kTileRows) = odd ? sums[pair][0].w : sums[pair][0].z;
     }
   }
   sync_consumers();
   float2 total{};
   if (wanted) {
 #pragma unroll
-    for (int warp = 0; warp < kConsumerWarps; ++warp) {
-      const float2 part = reinterpret_cast<const float2&>(table.at(warp, own_warp, 2 * lane_id()));
+    for (int from = 0; from < kConsumerWarps; ++from) {
+      const float2 part = reinterpret_cast<const float2&>(table.at(from, warp, 2 * lane_id()));
       total.x += part.x, total.y += part.y;
     }
   }
@@ -139,35 +147,33 @@ template <class Epilogue>
 MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
   static_assert(kGroupColumns == kConsumerWarps);
   TileSums sums = {};
-  for (;; consumer.next_job()) {
-    const bool carries = kHasSharedExpert && consumer.job().carries;
-    if (is_fp8(consumer.job().product.weights))
-      multiply<Fp8>(consumer, sums, carries);
-    else
-      multiply<Bf16>(consumer, sums, carries);
-    if (!carries) break;
-  }
   const Job& job = consumer.job();
+  if (is_fp8(job.product.weights))
+    multiply<Fp8>(consumer, sums);
+  else
+    multiply<Bf16>(consumer, sums);
   const SumTable table{consumer.last_slot()};
   if (job.product.normed) consumer.await_rms();
   const unsigned columns = kColumns > 1 ? job.columns : 1;
-  const bool has_rows = lane_id() < job.product.tiles * kTileRows / 2;
+  const int rows = job.product.tiles * kTileRows,
+            first_row = consumer.warp / kColumnWarps * kWarpRows;
+  const int row = first_row + 2 * lane_id();
 #pragma unroll 1
   for (int group = 0; group < kGroups; ++group, drop_first_group(sums)) {
     if (group_of(columns, group) == 0) continue;
-    const int column = group * kGroupColumns + consumer.warp;
-    const bool has_column = columns >> column & 1;
-    const float2 total = add_across_warps(consumer.warp, sums, table, has_column && has_rows);
+    const int column = column_of(group, consumer.warp);
+    const bool has_column = columns >> column & 1 && first_row < rows;
+    const float2 total = add_across_warps(consumer.warp, sums, table, has_column && row < rows);
     if (columns >> group * kGroupColumns >> kGroupColumns == 0)
       consumer.release_slots(table.slot, table.slot);
     if (!has_column) continue;
     const float scale = job.product.normed ? shared().inverse_rms[column] : 1.f;
     float2 pair{total.x * scale, total.y * scale};
     if constexpr (kBiases) {
-      const float2 bias = unpack_bf16(job.words[32 + lane_id()]);
+      const float2 bias = unpack_bf16(job.words[32 + (row < rows ? row / 2 : 0)]);
       pair = {pair.x + bias.x, pair.y + bias.y};
     }
-    epilogue(job, Sums{column, pair, has_rows});
+    epilogue(job, Sums{column, row, pair, row < rows});
   }
 }
 

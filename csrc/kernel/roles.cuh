@@ -43,9 +43,11 @@ struct Planner {
     __syncwarp();
     if (!is_product(job.op)) return;
     const bf16* biases = step.biases[task.layer * kProducts + int(job.op) - int(Op::kQkv)];
-    const int tile = lane_id() / (kTileRows / 2), row = 2 * lane_id() % kTileRows;
-    const bool has_bias = biases && tile < job.product.tiles;
-    job.words[32 + lane_id()] = has_bias ? load_pair(biases + job.tile_rows[tile] + row) : 0;
+    for (int row = 2 * lane_id(); row < kMaxTiles * kTileRows; row += 64) {
+      const bool has_bias = biases && row < job.product.tiles * kTileRows;
+      job.words[32 + row / 2] =
+          has_bias ? load_pair(biases + job.tile_rows[row / kTileRows] + row % kTileRows) : 0;
+    }
   }
 
   MK_DEVICE void load_layer() const {

@@ -42,8 +42,8 @@ struct Workspace {
 
   // The current layer's routing.
   unsigned choices[kColumns][kTopK];
-  float expert_weights[kColumns];    // in the current job
-  unsigned takers[kExpertsInLanes];  // a bit for each column that chose the expert
+  float expert_weights[kGroups][kConsumerWarps];  // of the current job's columns
+  unsigned takers[kExpertsInLanes];               // a bit for each column that chose the expert
   alignas(8) UsedExpert used[kMaxUsedExperts];
 
   Job jobs[kJobs];

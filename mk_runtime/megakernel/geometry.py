@@ -19,7 +19,9 @@ from mk_runtime.sizes import MAX_COLUMNS, ceil_div
 
 TILE_ROWS = 8
 MAX_TILES = 8
-"""The most tiles whose sums a consumer keeps in registers."""
+"""The most tiles of a job, whose sums a consumer keeps in registers."""
+MAX_NARROW_TILES = 12
+"""The same with up to 4 columns. A taller job saves a second one between two hand-offs."""
 LINE_BYTES = 128
 """Weights and KV are copied in whole lines."""
 MAX_CHUNK = 1024

@@ -9,6 +9,7 @@ from typing import Any, cast, get_type_hints
 from mk_runtime.megakernel.geometry import (
     LINE_BYTES,
     MAX_CHUNK,
+    MAX_NARROW_TILES,
     MAX_TILES,
     SLICE_VALUES,
     TILE_ROWS,
@@ -166,7 +167,7 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "LineValues": LINE_BYTES // 2,
         "MaxChunk": MAX_CHUNK,
         "WeightMaps": len(geometry.row_formats),
-        "MaxTiles": MAX_TILES,
+        "MaxTiles": MAX_TILES if columns > 4 else MAX_NARROW_TILES,
         "SliceValues": SLICE_VALUES,
         "PageTokens": PAGE_TOKENS,
         "NoCounter": NO_COUNTER,

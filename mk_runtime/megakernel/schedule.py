@@ -66,7 +66,8 @@ class _Builder:
 
     def parallel_block(self, layer: int, residual: Wait) -> Wait:
         """Alternates the branches, so that each hand-off hides behind the other's loads."""
-        gate_up = self.gate_up(layer, residual)
+        shared = self.start_mlp(layer, residual)
+        gate_up = Task(Op.GATE_UP, layer, input=residual)
         partials = self.attention_by_head(layer, residual)
         self.on_every_sm(gate_up, 0, 2)
         attended = self.combine(layer, partials)
@@ -74,7 +75,7 @@ class _Builder:
         activations = self.counter(f"layer {layer} gate and up")
         self.on_every_sm(gate_up._replace(signal=activations), 1, 2)
         self.on_owners(Task(Op.ATTENTION_OUT, layer, input=attended))
-        return self.down(gate_up, self.full(activations))
+        return self.down(layer, self.full(activations), shared)
 
     def sequential_block(self, layer: int, residual: Wait) -> Wait:
         """Only the ring hides a hand-off here, by filling with the weights that come next."""
@@ -87,12 +88,13 @@ class _Builder:
         self.prefetch(*((Op.GATE_UP, layer) if is_dense else (Op.QKV, layer + 1)))
         published = self.counter(f"layer {layer} residual after attention")
         self.on_owners(Task(Op.ATTENTION_OUT, layer, input=attended, signal=published))
-        gate_up = self.gate_up(layer, self.full(published))
+        residual = self.full(published)
+        shared = self.start_mlp(layer, residual)
         activations = self.counter(f"layer {layer} gate and up")
-        self.on_every_sm(gate_up._replace(signal=activations), 0, 1)
+        self.on_every_sm(Task(Op.GATE_UP, layer, input=residual, signal=activations), 0, 1)
         if is_dense:
             self.prefetch(Op.QKV, layer + 1)
-        return self.down(gate_up, self.full(activations))
+        return self.down(layer, self.full(activations), shared)
 
     def prefetch(self, op: Op, layer: int) -> None:
         """Each SM takes about the rows that it will multiply. Of `gate_up`, those of the gate."""
@@ -102,15 +104,22 @@ class _Builder:
             task = Task(Op.PREFETCH, layer, parts=op)
             self.spread(task, range(rows // TILE_ROWS), range(self.geometry.sms))
 
-    def gate_up(self, layer: int, residual: Wait) -> Task:
-        """Places any choice of experts, and returns the task that is to follow it."""
-        if isinstance(self.geometry.spec.layers[layer].mlp, ExpertMlp):
-            self.on_every_sm(Task(Op.TOP_K, layer, input=residual), 0, 1)
-        return Task(Op.GATE_UP, layer, input=residual)
+    def start_mlp(self, layer: int, residual: Wait) -> Wait | None:
+        """Places any choice of experts, and the first half of any shared one. Returns its wait."""
+        if not isinstance(self.geometry.spec.layers[layer].mlp, ExpertMlp):
+            return None
+        self.on_every_sm(Task(Op.TOP_K, layer, input=residual), 0, 1)
+        if not self.geometry.has_shared_expert:
+            return None
+        counter = self.counter(f"layer {layer} shared gate and up")
+        self.on_every_sm(Task(Op.SHARED_GATE_UP, layer, input=residual, signal=counter), 0, 1)
+        return self.full(counter)
 
-    def down(self, gate_up: Task, activations: Wait) -> Wait:
-        published = self.counter(f"layer {gate_up.layer} residual")
-        self.on_owners(gate_up._replace(op=Op.DOWN, input=activations, signal=published))
+    def down(self, layer: int, activations: Wait, shared: Wait | None) -> Wait:
+        if shared:
+            self.on_owners(Task(Op.SHARED_DOWN, layer, input=shared))
+        published = self.counter(f"layer {layer} residual")
+        self.on_owners(Task(Op.DOWN, layer, input=activations, signal=published))
         return self.full(published)
 
     def attention_by_head(self, layer: int, residual: Wait) -> list[Wait]:

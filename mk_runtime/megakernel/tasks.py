@@ -26,6 +26,8 @@ class Op(IntEnum):
     HEAD = 10
     JOIN = 11
     """A draft model has this in place of EMBED."""
+    SHARED_GATE_UP = 12
+    SHARED_DOWN = 13
 
 
 PRODUCTS = [op for op in Op if op >= Op.QKV]
@@ -40,7 +42,7 @@ class Task(NamedTuple):
     """A part of one operation.
 
     Most take `tiles` tiles of output rows from `first`; for COMBINE a tile is a slice of a head.
-    GATE_UP, ATTENTION and DELTA_NET are divided at run time, and take part `first` of `parts`;
+    Both kinds of GATE_UP, ATTENTION and DELTA_NET take part `first` of `parts`, cut at run time;
     for ATTENTION, `first` is `kv_head * parts + part`. COMBINE repeats ATTENTION's `parts`.
     PREFETCH has in `parts` the operation whose rows it names.
     """

@@ -33,7 +33,8 @@ def check_every_batch_size(geometry):
 )
 def test_schedules_are_sound(config, sms):
     operations = check_every_batch_size(Geometry(spec_from_config(config), sms))
-    assert operations == set(Op) - {Op.END, Op.IDLE, Op.PREFETCH, Op.JOIN, Op.DELTA_NET}
+    of_other_models = {Op.PREFETCH, Op.JOIN, Op.DELTA_NET, Op.SHARED_GATE_UP, Op.SHARED_DOWN}
+    assert operations == set(Op) - {Op.END, Op.IDLE} - of_other_models
 
 
 @pytest.mark.parametrize("sms", [H100_SXM, H100_PCIE])

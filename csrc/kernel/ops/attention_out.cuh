@@ -18,10 +18,6 @@ MK_DEVICE void plan(Planner& planner) {
 }
 
 // For a parallel block. A sequential one ends as `down` does.
-MK_DEVICE void finish(matmul::Sums sums) {
-  if (!sums.present) return;
-  float2& residual = shared().residual[sums.column][lane_id()];
-  residual = {residual.x + sums.pair.x, residual.y + sums.pair.y};
-}
+MK_DEVICE void finish(matmul::Sums sums) { norm::add(sums.column, sums.pair, sums.present); }
 
 }  // namespace mk::attention_out

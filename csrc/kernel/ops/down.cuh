@@ -10,23 +10,13 @@ namespace mk::down {
 MK_DEVICE void plan(Planner& planner) {
   const Task& task = planner.task;
   const Layer& layer = planner.layer;
-  const bf16* activations = planner.step.activations;
   const bool routed = top_k::is_routed(layer);
-  const bool has_shared = kHasSharedExpert && routed;
   const norm::Publication next = norm::prepare_input(planner, task.layer + 1);
-  planner.emit(!has_shared, next.word, [&](Job& job) {
-    job.carries = has_shared;
+  planner.emit(true, next.word, [&](Job& job) {
     job.router_layer = next.router_layer;
-    matmul::describe_owned(job, task, layer.down, activations);
+    matmul::describe_owned(job, task, layer.down, planner.step.activations);
     job.product.experts = routed ? planner.used_experts : 0;
   });
-  // The short job goes last, so that its input is staged while the long one runs.
-  if (has_shared)
-    planner.emit(true, next.word, [&](Job& job) {
-      job.router_layer = next.router_layer;
-      matmul::describe_owned(job, task, layer.shared_down,
-                             activations + kSharedExpert * kMaxColumns * layer.down.depth);
-    });
   if (task.first == 0 && routed) top_k::report(planner);
 }
 

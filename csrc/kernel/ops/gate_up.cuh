@@ -12,19 +12,18 @@ namespace mk::gate_up {
 // Plans the task's part of a matrix of `experts`. `describe(job, place)` sets the job's expert and
 // columns, and returns the expert's index in the matrix and the place of its activations.
 template <class Describe>
-MK_DEVICE void plan_part(Planner& planner, const Matrix& weights, int experts, bool ends_task,
-                         Describe describe) {
+MK_DEVICE void plan_part(Planner& planner, const Matrix& weights, int experts, Describe describe) {
   const Task& task = planner.task;
   const unsigned width = planner.layer.down.depth, units_per_expert = width / kTileRows;
   const unsigned all_units = experts * units_per_expert,
                  first = all_units * task.first / task.parts;
   int left = all_units * (task.first + 1) / task.parts - first;
   int place = first / units_per_expert, within = first % units_per_expert;
-  if (left == 0 && ends_task) planner.emit_idle();
+  if (left == 0) planner.emit_idle();
   while (left > 0) {
     const int units = min(kMaxTiles / 2, min(left, int(units_per_expert) - within));
     left -= units;
-    planner.emit(ends_task && left == 0, 0, [&](Job& job) {
+    planner.emit(left == 0, 0, [&](Job& job) {
       const auto [index, output_place] = describe(job, place);
       const Product product{
           .weights = weights,
@@ -42,19 +41,15 @@ MK_DEVICE void plan_part(Planner& planner, const Matrix& weights, int experts, b
   }
 }
 
-// A shared expert goes first, since it can load while the routing is still unknown.
 MK_DEVICE void plan(Planner& planner) {
   const Layer& layer = planner.layer;
-  const bool routed = top_k::is_routed(layer);
-  if (!routed || kHasSharedExpert)
-    plan_part(planner, routed ? layer.shared_gate_up : layer.gate_up, 1, !routed,
-              [&](Job& job, int) {
-                job.expert = routed ? kSharedExpert : kDense;
-                return int2{0, routed ? kSharedExpert : 0};
-              });
-  if (!routed) return;
+  if (!top_k::is_routed(layer))
+    return plan_part(planner, layer.gate_up, 1, [](Job& job, int) {
+      job.expert = kDense;
+      return int2{};
+    });
   top_k::list_used(planner);
-  plan_part(planner, layer.gate_up, planner.used_experts, true, [&](Job& job, int place) {
+  plan_part(planner, layer.gate_up, planner.used_experts, [](Job& job, int place) {
     const UsedExpert used = shared().used[place];
     job.expert = used.expert, job.columns = used.columns;
     return int2{used.expert, place};
@@ -73,20 +68,21 @@ MK_DEVICE void weigh(Consumer& consumer) {
   const Job& job = consumer.job();
   consumer.await_rms();
 #pragma unroll 1
-  for (int column = consumer.warp; column < kColumns; column += kConsumerWarps)
-    if (job.columns >> column & 1)
-      shared().expert_weights[column] = weight_of(consumer.step, job, column);
+  for (int group = 0; group < kGroups; ++group)
+    if (const int column = matmul::column_of(group, consumer.warp); job.columns >> column & 1)
+      shared().expert_weights[group][consumer.warp] = weight_of(consumer.step, job, column);
 }
 
 MK_DEVICE void finish(const Step& step, const Job& job, matmul::Sums sums) {
   constexpr int kTileLanes = kTileRows / 2;
   const float2 gate = sums.pair;
   const float2 up = {from_partner(gate.x, kTileLanes), from_partner(gate.y, kTileLanes)};
-  const int tile = lane_id() / kTileLanes;
-  const float weight = kExperts > 1 ? shared().expert_weights[sums.column] : 1;
+  const int tile = sums.row / kTileRows;
+  const float weight =
+      kExperts > 1 ? shared().expert_weights[sums.column / kGroupColumns][warp_id()] : 1;
   if (!sums.present || tile % 2) return;
   const auto silu = [](float x) { return x * sigmoid(x); };
-  const int row = tile / 2 * kTileRows + lane_id() % kTileLanes * 2;
+  const int row = tile / 2 * kTileRows + sums.row % kTileRows;
   store_pair(
       step.activations + job.product.first_output + sums.column * job.product.output_stride + row,
       silu(gate.x) * up.x * weight, silu(gate.y) * up.y * weight);

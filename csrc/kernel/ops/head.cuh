@@ -12,7 +12,7 @@ MK_DEVICE void plan(Planner& planner) {
 MK_DEVICE void finish(const Step& step, const Job& job, matmul::Sums sums) {
   float* logits = step.logits + sums.column * kVocab + job.product.first_output;
   if (sums.present)
-    __stcg(reinterpret_cast<float2*>(logits) + lane_id(),
+    __stcg(reinterpret_cast<float2*>(logits + sums.row),
            {sums.pair.x * kLogitScale, sums.pair.y * kLogitScale});
 }
 

@@ -51,6 +51,12 @@ MK_DEVICE void publish(const Step& step, const Job& job, int column, float2 resi
   if (kExperts > 1 && lane_id() < kOwnedRows / 2) shared().normed[column][lane_id()] = normed;
 }
 
+MK_DEVICE void add(int column, float2 update, bool present) {
+  if (!present) return;
+  float2& residual = shared().residual[column][lane_id()];
+  residual = {residual.x + update.x, residual.y + update.y};
+}
+
 MK_DEVICE void add_and_publish(const Step& step, const Job& job, int column, float2 update,
                                bool present) {
   const float2 before = present ? shared().residual[column][lane_id()] : float2{};

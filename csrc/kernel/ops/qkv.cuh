@@ -41,8 +41,8 @@ MK_DEVICE void plan(Planner& planner) {
 
 MK_DEVICE void finish(const Step& step, const Job& job, matmul::Sums sums) {
   if (sums.present)
-    store_pair(step.qkv + sums.column * kQkvRows + job.product.first_output + 2 * lane_id(),
-               sums.pair.x, sums.pair.y);
+    store_pair(step.qkv + sums.column * kQkvRows + job.product.first_output + sums.row, sums.pair.x,
+               sums.pair.y);
 }
 
 }  // namespace mk::qkv

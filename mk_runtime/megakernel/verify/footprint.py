@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from mk_runtime.megakernel.geometry import TILE_ROWS, Geometry
 from mk_runtime.megakernel.tasks import Op, Task
+from mk_runtime.models.spec import ExpertMlp
 
 _SHARES = 4096
 """Work that is divided on the device is tracked in this many equal fractions."""
-_RESIDUAL = ("residual", "normed")
 
 
 class Access(NamedTuple):
@@ -27,6 +27,7 @@ def buffer_sizes(geometry: Geometry) -> dict[str, int]:
         "partials": heads * geometry.splits,
         "attended": heads * geometry.slices_per_kv_head * _cells_a_slice(geometry),
         "activations": _SHARES,
+        "shared activations": _SHARES,
         "logits": geometry.spec.vocab_size // TILE_ROWS,
     }
 
@@ -50,6 +51,10 @@ class Footprints:
         start = layer * self._geometry.hidden_tiles
         return Access("router logits", range(start + tiles.start, start + tiles.stop), 0)
 
+    def _residual(self, task: Task, updates: int) -> Access:
+        """A layer updates it up to three times: attention, any shared expert, and the MLP."""
+        return Access("residual", task.tile_range, 3 * task.layer + updates)
+
     def reads(self, task: Task) -> list[Access]:
         geometry, layer, tiles = self._geometry, task.layer, task.tile_range
         match task.op:
@@ -57,7 +62,7 @@ class Footprints:
                 return [self._all_of("normed", 2 * layer)]
             case Op.TOP_K:
                 return [self._router_terms(layer, self._whole["residual"])]
-            case Op.GATE_UP:
+            case Op.GATE_UP | Op.SHARED_GATE_UP:
                 return [self._all_of("normed", 2 * layer + self._sequential)]
             case Op.ATTENTION:
                 return [Access("qkv", geometry.qkv_tiles(task.first // task.parts), layer)]
@@ -72,12 +77,13 @@ class Footprints:
                 gated = [Access("qkv", gates, layer)] if geometry.attention.gated else []
                 return [Access("partials", partials, layer), *gated]
             case Op.ATTENTION_OUT:
-                return [self._all_of("attended", layer), Access("residual", tiles, 2 * layer)]
+                return [self._all_of("attended", layer), self._residual(task, 0)]
+            case Op.SHARED_DOWN:
+                return [self._all_of("shared activations", layer), self._residual(task, 1)]
             case Op.DOWN:
-                return [
-                    self._all_of("activations", layer),
-                    Access("residual", tiles, 2 * layer + 1),
-                ]
+                routed = isinstance(geometry.spec.layers[layer].mlp, ExpertMlp)
+                updates = 1 + (routed and geometry.has_shared_expert)
+                return [self._all_of("activations", layer), self._residual(task, updates)]
             case Op.HEAD:
                 return [self._all_of("normed", 2 * len(geometry.spec.layers))]
         return []
@@ -88,19 +94,23 @@ class Footprints:
             case Op.EMBED | Op.JOIN | Op.DOWN:
                 following = layer + (task.op == Op.DOWN)
                 routed = [] if self._sequential else [self._router_terms(following, tiles)]
-                return [Access(name, tiles, 2 * following) for name in _RESIDUAL] + routed
+                residual = self._residual(task._replace(layer=following), 0)
+                return [residual, Access("normed", tiles, 2 * following), *routed]
             case Op.ATTENTION_OUT if self._sequential:
-                routed = [self._router_terms(layer, tiles)]
-                return [Access(name, tiles, 2 * layer + 1) for name in _RESIDUAL] + routed
+                normed = Access("normed", tiles, 2 * layer + 1)
+                return [self._residual(task, 1), normed, self._router_terms(layer, tiles)]
             case Op.ATTENTION_OUT:
-                return [Access("residual", tiles, 2 * layer + 1)]
+                return [self._residual(task, 1)]
+            case Op.SHARED_DOWN:
+                return [self._residual(task, 2)]
             case Op.ATTENTION:
                 return [Access("partials", range(task.first, task.first + 1), layer)]
-            case Op.GATE_UP:
+            case Op.GATE_UP | Op.SHARED_GATE_UP:
                 start, stop = (
                     _SHARES * part // task.parts for part in (task.first, task.first + 1)
                 )
-                return [Access("activations", range(start, stop), layer)]
+                buffer = "activations" if task.op == Op.GATE_UP else "shared activations"
+                return [Access(buffer, range(start, stop), layer)]
             case Op.HEAD:
                 return [Access("logits", tiles, 0)]
             case Op.QKV:

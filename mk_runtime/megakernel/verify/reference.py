@@ -155,33 +155,43 @@ class ReferenceInterpreter:
             self._publish(task, layer.mlp_norm, task.layer)
 
     def gate_up(self, task: Task) -> None:
-        used, width = self._route(task), self._spec.layers[task.layer].mlp.width
-        routed = len(used) - (self._weights.layers[task.layer].shared_gate is not None)
-        for experts in used[:routed], used[routed:]:
-            units = len(experts) * width // TILE_ROWS
-            first, end = (
-                units * part // task.parts * TILE_ROWS for part in (task.first, task.first + 1)
-            )
-            for index in range(first // width, ceil_div(end, width)):
-                expert = experts[index]
-                rows = slice(max(first - index * width, 0), min(end - index * width, width))
-                gate, up = (
-                    self._project(m.pick(rows), expert.columns) for m in expert.gate_up.halves()
-                )
-                output = self._activations(expert.place, width)
-                output[expert.columns, rows] = (F.silu(gate) * up * expert.weights).to(output.dtype)
+        self._activate(task, self._route(task))
+
+    def shared_gate_up(self, task: Task) -> None:
+        self._activate(task, [self._shared_expert(task)])
 
     def down(self, task: Task) -> None:
-        rows = _rows(task)
         for expert in self._route(task):
-            inputs = self._activations(expert.place, expert.down.shape[1])[expert.columns]
-            self._residual[expert.columns, rows] += _linear(inputs, expert.down.pick(rows))
+            self._add_expert(task, expert)
         self._publish_input(task, task.layer + 1)
+
+    def shared_down(self, task: Task) -> None:
+        self._add_expert(task, self._shared_expert(task))
 
     def head(self, task: Task) -> None:
         head = self._drafting.head if self._drafting else Matrix(self._weights.head)
         logits = self._project(head.pick(_rows(task))) * self._spec.logit_scale
         self._state.logits[self._live, _rows(task)] = logits
+
+    def _activate(self, task: Task, experts: list[_UsedExpert]) -> None:
+        width = self._spec.layers[task.layer].mlp.width
+        units = len(experts) * width // TILE_ROWS
+        first, end = (
+            units * part // task.parts * TILE_ROWS for part in (task.first, task.first + 1)
+        )
+        for index in range(first // width, ceil_div(end, width)):
+            expert = experts[index]
+            rows = slice(max(first - index * width, 0), min(end - index * width, width))
+            gate, up = (
+                self._project(m.pick(rows), expert.columns) for m in expert.gate_up.halves()
+            )
+            output = self._activations(expert.place, width)
+            output[expert.columns, rows] = (F.silu(gate) * up * expert.weights).to(output.dtype)
+
+    def _add_expert(self, task: Task, expert: _UsedExpert) -> None:
+        inputs = self._activations(expert.place, expert.down.shape[1])[expert.columns]
+        rows = _rows(task)
+        self._residual[expert.columns, rows] += _linear(inputs, expert.down.pick(rows))
 
     def _heads(self, column: int) -> Tensor:
         """The projection's output, as `[KV head, head, dim]`."""
@@ -261,12 +271,12 @@ class ReferenceInterpreter:
             return [
                 _UsedExpert(0, layer.gate_up, layer.down, self._live, self._residual.new_ones(1))
             ]
-        logits, gates = self._router_sums[task.layer].tensor_split([mlp.experts], 1)
+        logits = self._router_sums[task.layer, :, : mlp.experts]
         if self._allowed_experts is not None:
             logits = logits.where(self._allowed_experts[task.layer, self._live], -math.inf)
         chosen = logits.topk(mlp.top_k).indices
         scores = expert_scores(mlp, logits * self._inverse_rms(self._live), chosen)
-        used = [
+        return [
             _UsedExpert(
                 place,
                 layer.gate_up[expert],
@@ -276,11 +286,13 @@ class ReferenceInterpreter:
             )
             for place, expert in enumerate(chosen.unique().tolist())
         ]
-        if layer.shared_gate_up and layer.shared_down:
-            weights = (gates * self._inverse_rms(self._live)).sigmoid()
-            matrices = layer.shared_gate_up, layer.shared_down
-            used.append(_UsedExpert(mlp.experts, *matrices, self._live, weights))
-        return used
+
+    def _shared_expert(self, task: Task) -> _UsedExpert:
+        layer, place = self._weights.layers[task.layer], self._geometry.expert_count
+        assert layer.shared_gate_up and layer.shared_down
+        gates = self._router_sums[task.layer, :, place:] * self._inverse_rms(self._live)
+        matrices = layer.shared_gate_up, layer.shared_down
+        return _UsedExpert(place, *matrices, self._live, gates.sigmoid())
 
     def _splits(self, task: Task) -> list[_Split]:
         window, first = self._spec.layers[task.layer].mixer.window, self._spec.attention.first_key
