@@ -15,7 +15,7 @@ using TileSums = PairSums[kTilePairs];
 struct Turn {
   bool lone;       // the job's last tile has no partner
   bool last;       // of the job, whose sums then pass through the last slot
-  bool has_share;  // a lane without a share of the chunk has zeros for inputs
+  bool has_share;  // of the chunk, which may be too short for all lanes
 };
 
 // Multiplies four of a lane's values in each tile: half of one of its blocks. Groups without a
@@ -33,6 +33,7 @@ MK_DEVICE void add_products(PairSums& sums, uint2 upper, uint2 lower, const Inpu
 // A slot for each tile.
 struct Bf16 {
   static constexpr int kValueBytes = 2;
+  static constexpr bool kSkipsEmptyShares = false;  // so their inputs must be zeros
 
   static MK_DEVICE void stream_pair(Producer& producer, const Chunks& chunks, int2 rows,
                                     bool lone) {
@@ -75,6 +76,7 @@ struct Bf16 {
 // 128 rows and 128 values, and the scales come with the slot.
 struct Fp8 {
   static constexpr int kValueBytes = 1, kTileBytes = kSlotBytes / 2;
+  static constexpr bool kSkipsEmptyShares = true;
   // The widened weights lack this factor, and the scales make up for it. Sums then have a
   // resolution of 2^-29 stored units, and a scale must be below 256.
   static constexpr float kGain = 0x1p120f;
@@ -87,7 +89,6 @@ struct Fp8 {
     const int3 boxes[2][2] = {
         {chunks.box<kValueBytes>(0, rows.x), chunks.box<kValueBytes>(0, rows.y)},
         {chunks.box<kValueBytes>(1, rows.x), chunks.box<kValueBytes>(1, rows.y)}};
-    const float* scale = own_scale(chunks, rows, tiles);
     producer.fill_slot(
         tiles * experts * kTileRows * chunks.weights.chunk,
         [&](int slot, Barrier& landed) {
@@ -100,7 +101,8 @@ struct Fp8 {
                               boxes[expert][tile], landed);
         },
         [&](int slot, Barrier& landed) {
-          if (scale) ptx::copy_4_bytes(&shared().scales[slot][lane_id()], scale, landed);
+          if (const float* scale = own_scale(chunks, rows, tiles))
+            ptx::copy_4_bytes(&shared().scales[slot][lane_id()], scale, landed);
           __syncwarp();
         });
   }

@@ -10,19 +10,23 @@ namespace mk::matmul {
 
 constexpr int kPieceRows = kStageRows / 2, kPieceChunks = std::min(kPieceRows, 8);
 
-// Stages chunks that have all of a wide batch's columns, one in each piece.
+// The quick case: one matrix, and every column of the build.
 MK_DEVICE void stage_whole_chunks(Stager& stager, const Product& product) {
+  constexpr int kChunks = (kPieceRows + kColumns - 1) / kColumns;
   const int depth = product.weights.depth, chunk = product.weights.chunk;
+  const int row_bytes = chunk * sizeof(bf16);
   const bf16* input = product.input;
 #pragma unroll 1
-  for (int left = depth; left > 0; left -= chunk, input += chunk) {
-    stager.stage(kColumns, kColumns * chunk * sizeof(bf16), [&](Piece piece, Barrier& landed) {
-      shared().piece_chunks[stager.next.index] = 1;
-      const bf16* from = input;
+  for (int left = unsigned(depth) / chunk; left > 0; left -= kChunks, input += kChunks * chunk) {
+    const int count = min(left, kChunks), rows = count * kColumns;
+    stager.stage(rows, rows * row_bytes, [&](Piece piece, Barrier& landed) {
+      shared().piece_chunks[stager.next.index] = count;
       if (ptx::elect_one())
 #pragma unroll
-        for (int column = 0; column < kColumns; ++column, from += depth)
-          ptx::copy_bulk(piece.row(column), from, chunk * sizeof(bf16), landed);
+        for (int row = 0; row < kChunks * kColumns; ++row)
+          if (row / kColumns < count)
+            ptx::copy_bulk(piece.row(row), input + row / kColumns * chunk + row % kColumns * depth,
+                           row_bytes, landed);
     });
   }
 }
@@ -30,7 +34,7 @@ MK_DEVICE void stage_whole_chunks(Stager& stager, const Product& product) {
 // Lanes 2i and 2i + 1 have the experts of the piece's chunk i.
 MK_DEVICE void stage(Stager& stager, const Job& job) {
   const Chunks chunks(job);
-  if (kColumns >= kPieceRows && chunks.experts == 0 && __popc(job.columns) == kColumns)
+  if (chunks.experts == 0 && __popc(job.columns) == kColumns)
     return stage_whole_chunks(stager, job.product);
   const int depth = chunks.weights.depth, row_bytes = chunks.weights.chunk * sizeof(bf16);
   const unsigned each = unsigned(depth) / chunks.weights.chunk, second = lane_id() % 2;
@@ -88,8 +92,8 @@ struct InputReader {
   Inputs inputs;
   int chunks_left = 0;  // in the current piece
 
-  MK_DEVICE void read(Consumer& consumer, const Chunks& chunks, bool has_share) {
-    const unsigned columns = has_share ? chunks.columns(chunks.is_second(consumer.warp)) : 0;
+  MK_DEVICE void read(Consumer& consumer, const Chunks& chunks, bool as_zeros) {
+    const unsigned columns = as_zeros ? 0 : chunks.columns(chunks.is_second(consumer.warp));
     const Piece piece{consumer.next_row};
     consumer.next_row += chunks.staged_rows();
     if (chunks_left == 0) {

@@ -47,6 +47,11 @@ struct AlternateRows {
   int end_line, row_lines, count;
 };
 
+// The same few lines of every expert's weights.
+struct ExpertLines {
+  int first, stride, count;
+};
+
 struct UsedExpert {
   int expert;
   unsigned columns;
@@ -84,6 +89,7 @@ struct Job {
     StateHead head;
     Range slices;        // of the attention partials, to merge
     AlternateRows rows;  // to prefetch
+    ExpertLines lines;   // to prefetch, of the experts that are chosen
   };
   // One for each lane; the operation gives them their meaning. With biases, a product has one more
   // for each pair of its rows.

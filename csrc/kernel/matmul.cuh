@@ -84,7 +84,7 @@ MK_DEVICE void multiply(Consumer& consumer, TileSums& sums) {
 #pragma unroll 1
   do {
     const bool has_share = Format::has_share(chunks, consumer.warp);
-    reader.read(consumer, chunks, has_share);
+    reader.read(consumer, chunks, !has_share && !Format::kSkipsEmptyShares);
 #pragma unroll
     for (int pair = 0; pair < kTilePairs; ++pair) {
       if (pair > 0 && 2 * pair >= tiles) break;

@@ -26,8 +26,8 @@ struct Producer {
     MK_DEVICE void operator()(int, Barrier&) const {}
   };
 
-  // `copy` runs on one lane, and starts copies of `bytes` in all. Before it, `beside` runs on every
-  // lane, and may start copies that hold the barrier open by themselves.
+  // `copy` runs on one lane, and starts copies of `bytes` in all. Then `beside` runs on every lane,
+  // and may start copies that hold the barrier open by themselves.
   template <class Copy, class Beside = Nothing>
   MK_DEVICE void fill_slot(int bytes, Copy copy, Beside beside = {}) {
     in_flight.spend(next.index, bytes, is_ahead() ? kBytesInFlightWhenAhead : kBytesInFlight,
@@ -37,12 +37,10 @@ struct Producer {
     if (kPrefetches && kExperts == 1) prefetch_while([&] { return ring_is_full(); });
     next.await_freed(shared().slot_free);
     if (timed) ring_full_cycles += timeline::now();
-    beside(next.index, shared().slot_full[next.index]);
-    if (ptx::elect_one()) {
-      Barrier& landed = shared().slot_full[next.index];
-      ptx::arrive_expecting(landed, bytes);
-      copy(next.index, landed);
-    }
+    Barrier& landed = shared().slot_full[next.index];
+    if (ptx::elect_one()) copy(next.index, landed);
+    beside(next.index, landed);
+    if (lane_id() == 0) ptx::arrive_expecting(landed, bytes);
     next.advance();
   }
 

@@ -21,7 +21,7 @@ TILE_ROWS = 8
 MAX_TILES = 8
 """The most tiles of a job, whose sums a consumer keeps in registers."""
 MAX_NARROW_TILES = 12
-"""The same with up to 4 columns. A taller job saves a second one between two hand-offs."""
+"""The same with experts and up to 4 columns, where it saves a job between two hand-offs."""
 LINE_BYTES = 128
 """Weights and KV are copied in whole lines."""
 MAX_CHUNK = 1024

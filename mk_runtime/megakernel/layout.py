@@ -167,7 +167,7 @@ def _constants(geometry: Geometry, columns: int, timeline: bool) -> dict[str, in
         "LineValues": LINE_BYTES // 2,
         "MaxChunk": MAX_CHUNK,
         "WeightMaps": len(geometry.row_formats),
-        "MaxTiles": MAX_TILES if columns > 4 else MAX_NARROW_TILES,
+        "MaxTiles": MAX_NARROW_TILES if geometry.experts and columns <= 4 else MAX_TILES,
         "SliceValues": SLICE_VALUES,
         "PageTokens": PAGE_TOKENS,
         "NoCounter": NO_COUNTER,

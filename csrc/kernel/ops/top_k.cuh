@@ -5,6 +5,7 @@
 // not change their order.
 #pragma once
 
+#include "kernel/ops/prefetch.cuh"
 #include "kernel/ops/router.cuh"
 
 namespace mk::top_k {
@@ -37,7 +38,7 @@ MK_DEVICE void sort_falling(unsigned (&keys)[kExpertsPerLane]) {
 }
 
 // Records the column's choices, and sets its bit in `takers` for each of them.
-MK_DEVICE void choose(const Step& step, int layer, int column) {
+MK_DEVICE void choose(const Step& step, int layer, int column, ExpertLines lines) {
   unsigned keys[kExpertsPerLane], own_choice;
 #pragma unroll
   for (int i = 0; i < kExpertsPerLane; ++i) {
@@ -54,6 +55,7 @@ MK_DEVICE void choose(const Step& step, int layer, int column) {
     for (int i = 0; i < kExpertsPerLane; ++i)
       if (taken) keys[i] = i + 1 < kExpertsPerLane ? keys[i + 1] : 0;
     if (k == 0 || lane_id() == k) own_choice = best;
+    if (kPrefetches && ptx::elect_one()) prefetch::slice_of_expert(step, lines, expert_of(best));
   }
   if (lane_id() < kTopK) {
     shared().choices[column][lane_id()] = own_choice;
@@ -62,7 +64,9 @@ MK_DEVICE void choose(const Step& step, int layer, int column) {
 }
 
 MK_DEVICE void plan(Planner& planner) {
-  planner.emit(true, 0, [](Job&) {});
+  planner.emit(true, 0, [&](Job& job) {
+    if (kPrefetches) job.lines = prefetch::own_slice(planner.layer);
+  });
   planner.used_experts = kUnlisted;
 }
 
@@ -70,10 +74,11 @@ MK_DEVICE void compute(Consumer& consumer) {
   const Job& job = consumer.job();
   const unsigned columns = job.columns;
   const int layer = job.layer;
+  const ExpertLines lines = job.lines;
   consumer.await_input();
 #pragma unroll 1
   for (int column = consumer.warp; column < kColumns; column += kConsumerWarps)
-    if (columns >> column & 1) choose(consumer.step, layer, column);
+    if (columns >> column & 1) choose(consumer.step, layer, column, lines);
   warp_arrive(shared().routed);
 }
 
