@@ -12,8 +12,8 @@ struct Producer {
   // More bytes in flight delay every hand-off between SMs, and fewer leave bandwidth unused.
   static constexpr int kBytesInFlight = (kExperts > 1 ? 60 : 66) * 1024,
                        kBytesInFlightWhenAhead = 41 * 1024;
-  // Prefetching a line in this many cycles takes nearly an SM's share of the bandwidth.
-  static constexpr int kPrefetchCycles = 13;
+  // Prefetching a line in this many cycles takes about an SM's share of the bandwidth.
+  static constexpr int kPrefetchCycles = kExperts > 1 ? 13 : 10;
 
   const Step& step;
   const TensorMaps& maps;
@@ -61,9 +61,10 @@ struct Producer {
 
   MK_DEVICE bool ring_is_full() const { return !is_freed(next.back(kSlots)); }
 
-  // In a narrow batch, a half-full ring means that the consumers are waiting for a hand-off.
+  // In a narrow batch, a half-full ring means that the consumers are waiting for a hand-off. A
+  // dense model has few of those for its bytes, and gains more from filling the ring.
   MK_DEVICE bool is_ahead() const {
-    return kColumns <= (kExperts > 1 ? 4 : 2) && !is_freed(next.back(kSlots / 2));
+    return kExperts > 1 && kColumns <= 4 && !is_freed(next.back(kSlots / 2));
   }
 
   // With experts, it is the routing that the producer waits for, and not a free slot.
