@@ -203,7 +203,8 @@ MK_DEVICE void set_up_barriers() {
 }
 
 // Every warp starts with 168 registers. The consumers then take some from the other four.
-constexpr int kConsumerRegisters = 192, kOtherRegisters = 3 * 168 - 2 * kConsumerRegisters;
+constexpr int kConsumerRegisters = kColumns > 16 ? 200 : 192;
+constexpr int kOtherRegisters = 3 * 168 - 2 * kConsumerRegisters;
 
 __global__ void __launch_bounds__(32 * kWarps, 1)
     decode_step(const __grid_constant__ Step step, const __grid_constant__ TensorMaps maps) {

@@ -12,10 +12,15 @@ namespace mk::matmul {
 
 // In an epilogue, a warp has up to 64 rows of one column. A narrow batch leaves half of the warps
 // without a column, so its jobs can be taller, and those warps take the further rows.
-constexpr int kWarpRows = 64, kColumnWarps = kMaxTiles * kTileRows > kWarpRows ? 4 : kConsumerWarps;
+constexpr int kWarpRows = 64;
+constexpr bool kTall = kMaxTiles * kTileRows > kWarpRows;
+constexpr int kColumnWarps = kTall ? 4 : kConsumerWarps;
 static_assert(kColumnWarps >= std::min(kColumns, kGroupColumns) && kOwnedRows <= kWarpRows);
 
-MK_DEVICE int column_of(int group, int warp) { return group * kGroupColumns + warp % kColumnWarps; }
+MK_DEVICE int column_of(int group, int warp) {
+  return kTall ? warp % kColumnWarps : group * kGroupColumns + warp;
+}
+MK_DEVICE int first_row_of(int warp) { return kTall ? warp / kColumnWarps * kWarpRows : 0; }
 
 // What a lane gets in an epilogue: two adjacent rows of the job.
 struct Sums {
@@ -155,14 +160,13 @@ MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
   const SumTable table{consumer.last_slot()};
   if (job.product.normed) consumer.await_rms();
   const unsigned columns = kColumns > 1 ? job.columns : 1;
-  const int rows = job.product.tiles * kTileRows,
-            first_row = consumer.warp / kColumnWarps * kWarpRows;
+  const int rows = job.product.tiles * kTileRows, first_row = first_row_of(consumer.warp);
   const int row = first_row + 2 * lane_id();
 #pragma unroll 1
   for (int group = 0; group < kGroups; ++group, drop_first_group(sums)) {
     if (group_of(columns, group) == 0) continue;
     const int column = column_of(group, consumer.warp);
-    const bool has_column = columns >> column & 1 && first_row < rows;
+    const bool has_column = columns >> column & 1 && (!kTall || first_row < rows);
     const float2 total = add_across_warps(consumer.warp, sums, table, has_column && row < rows);
     if (columns >> group * kGroupColumns >> kGroupColumns == 0)
       consumer.release_slots(table.slot, table.slot);
