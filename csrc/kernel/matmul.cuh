@@ -174,7 +174,7 @@ MK_DEVICE void compute(Consumer& consumer, Epilogue epilogue) {
     const float scale = job.product.normed ? shared().inverse_rms[column] : 1.f;
     float2 pair{total.x * scale, total.y * scale};
     if constexpr (kBiases) {
-      const float2 bias = unpack_bf16(job.words[32 + (row < rows ? row / 2 : 0)]);
+      const float2 bias = unpack_bf16(row < rows ? job.words[32 + row / 2] : 0);
       pair = {pair.x + bias.x, pair.y + bias.y};
     }
     epilogue(job, Sums{column, row, pair, row < rows});

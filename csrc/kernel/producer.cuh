@@ -12,8 +12,10 @@ struct Producer {
   // More bytes in flight delay every hand-off between SMs, and fewer leave bandwidth unused.
   static constexpr int kBytesInFlight = (kExperts > 1 ? 60 : 66) * 1024,
                        kBytesInFlightWhenAhead = 41 * 1024;
+  // Dense FP8 layers are long and their consumers catch up slowly, so a wait is best spent loading.
+  static constexpr bool kIsDenseFp8 = kExperts == 1 && kHasFp8;
   // Prefetching a line in this many cycles takes about an SM's share of the bandwidth.
-  static constexpr int kPrefetchCycles = kExperts > 1 ? 13 : 10;
+  static constexpr int kPrefetchCycles = kIsDenseFp8 ? 10 : 13;
 
   const Step& step;
   const TensorMaps& maps;
@@ -61,10 +63,9 @@ struct Producer {
 
   MK_DEVICE bool ring_is_full() const { return !is_freed(next.back(kSlots)); }
 
-  // In a narrow batch, a half-full ring means that the consumers are waiting for a hand-off. A
-  // dense model has few of those for its bytes, and gains more from filling the ring.
+  // In a narrow batch, a half-full ring means that the consumers are waiting for a hand-off.
   MK_DEVICE bool is_ahead() const {
-    return kExperts > 1 && kColumns <= 4 && !is_freed(next.back(kSlots / 2));
+    return !kIsDenseFp8 && kColumns <= (kExperts > 1 ? 4 : 2) && !is_freed(next.back(kSlots / 2));
   }
 
   // With experts, it is the routing that the producer waits for, and not a free slot.
