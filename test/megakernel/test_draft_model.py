@@ -86,6 +86,11 @@ def test_logits_against_transformers_and_the_reference_interpreter(rig, place, p
         expected = rig.reference(tokens[: length + index + 1], hidden[: length + index])
         assert relative_errors(logits, expected) < tolerance(rig)
 
+    # The logits hardly show a wrong RMS, as when lanes without rows add a bias to the squares.
+    gains = rig.model.weights.model.final_norm.float() + rig.drafter.geometry.spec.centred_norms
+    squares = (kernel.state.normed[0] / gains).square().sum().item()
+    assert kernel.state.squares[0].sum().item() == pytest.approx(squares, rel=0.002)
+
     if place == "page edge" and positions == 1:
         kernel.logits.zero_(), kernel.positions[1:].fill_(-1)
         operands = kernel.geometry, rig.model.weights.model, kernel.pools, kernel.state
