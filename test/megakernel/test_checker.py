@@ -12,7 +12,7 @@ from mk_runtime.megakernel.verify.order import ScheduleError
 from mk_runtime.models.config import spec_from_config
 from mk_runtime.models.drafts import qwen_mtp
 from mk_runtime.models.drafts.config import draft_spec_from_config
-from support.kernel_rig import FIVE_LAYERS, NORTH, OTHERS, SMALL, SMALL_HYBRID
+from support.kernel_rig import FIVE_LAYERS, NORTH, OTHERS, SMALL, SMALL_HYBRID, SMALL_HYBRID_FP8
 from support.paged import real_config
 
 H100_SXM, H100_PCIE = 132, 114
@@ -56,11 +56,16 @@ def test_an_mtp_layers_schedules_are_sound(model):
 
 
 @pytest.mark.parametrize(
-    ("op", "buffer"),
-    [(Op.DELTA_NET, "qkv"), (Op.COMBINE, "partials"), (Op.ATTENTION_OUT, "attended")],
+    ("config", "op", "buffer"),
+    [
+        (SMALL_HYBRID, Op.DELTA_NET, "qkv"),
+        (SMALL_HYBRID, Op.COMBINE, "partials"),
+        (SMALL_HYBRID, Op.ATTENTION_OUT, "attended"),
+        (SMALL_HYBRID_FP8, Op.SHARED_DOWN, "shared activations"),
+    ],
 )
-def test_a_missing_wait_in_a_hybrid_is_caught(op, buffer):
-    geometry = Geometry(spec_from_config(SMALL_HYBRID), 7)
+def test_a_missing_wait_in_a_hybrid_is_caught(config, op, buffer):
+    geometry = Geometry(spec_from_config(config), 7)
     sound = build_schedule(geometry, 1)
     check_schedule(sound, geometry)
     placed = [(sm, t._replace(input=Wait()) if t.op == op else t) for sm, t in sound.placed]
