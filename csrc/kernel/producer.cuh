@@ -12,7 +12,7 @@ struct Producer {
   // More bytes in flight delay every hand-off between SMs, and fewer leave bandwidth unused.
   static constexpr int kBytesInFlight = (kExperts > 1 ? 60 : 66) * 1024,
                        kBytesInFlightWhenAhead = 41 * 1024;
-  // Dense FP8 layers are long and their consumers catch up slowly, so a wait is best spent loading.
+  // These models gain more from loading at full speed during a wait than from a quick hand-off.
   static constexpr bool kIsDenseFp8 = kExperts == 1 && kHasFp8;
   // Prefetching a line in this many cycles takes about an SM's share of the bandwidth.
   static constexpr int kPrefetchCycles = kIsDenseFp8 ? 10 : 13;
